@@ -1,0 +1,1 @@
+"""tensord against its targets, and against other servers that can keep tensors resident."""
