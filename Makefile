@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 READY := .venv/.ready
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: serve test test-slow lint format protos lock
+.PHONY: serve test test-slow bench lint format protos lock
 
 serve: $(READY)
 	$(BIN)/tensord serve $(ARGS)
@@ -14,6 +14,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
