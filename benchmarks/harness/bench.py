@@ -13,7 +13,7 @@ from benchmarks.harness.report import duration
 from benchmarks.harness.worker import Worker, WorkerError
 
 SETTLE_SECONDS = 0.15  # Thread pools spin for a while after their last job.
-IDLE_CORES = 0.1  # The most that waiting contenders may use before the figures are in doubt.
+IDLE_CORES = 0.05  # The most that a waiting contender may use before the figures are in doubt.
 
 log = logging.getLogger(__name__)
 
@@ -82,17 +82,18 @@ class Bench:
 
     def _take_turns(self, workers: Mapping[str, Worker]) -> dict[str, float]:
         durations: dict[str, list[float]] = {label: [] for label in workers}
-        stolen = 0.0
+        stolen = dict.fromkeys(self._workers, 0.0)
         for _ in range(self._rounds):
             for label, worker in workers.items():
                 time.sleep(self._settle)
-                idle = [other for other in self._workers.values() if other is not worker]
-                stolen -= sum(other.cpu_seconds() for other in idle)
+                idle = {name: w.cpu_seconds() for name, w in self._workers.items() if w != worker}
                 durations[label] += worker.ask("time", label=label, **self._turn)
-                stolen += sum(other.cpu_seconds() for other in idle)
-        cores = stolen / sum(map(sum, durations.values()))
-        if cores > IDLE_CORES and not self.quick:
-            log.warning("  warning: idle contenders used %.2f cores during these timings", cores)
+                for name, before in idle.items():
+                    stolen[name] += self._workers[name].cpu_seconds() - before
+        timed = sum(map(sum, durations.values()))
+        for name, seconds in stolen.items():
+            if seconds > IDLE_CORES * timed and not self.quick:
+                log.warning("  warning: %s used %.2f cores in others' turns", name, seconds / timed)
         return {label: statistics.median(times) for label, times in durations.items()}
 
 

@@ -37,7 +37,7 @@ class Result:
         if self.target:
             target = f"{self.target.relation} {self.target.bound:g}{self.unit}"
             verdict = "met" if self.target.met_by(self.figure) else "**missed**"
-        cells = row, self.measure, f"{self.figure:.2f}{self.unit}", target, verdict, self.source
+        cells = row, self.measure, f"{self.figure:,.2f}{self.unit}", target, verdict, self.source
         return f"| {' | '.join(cells)} |"
 
 
