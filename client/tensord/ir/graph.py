@@ -1,0 +1,146 @@
+"""The immutable Graph, and the Program that binds one to a session's variables.
+
+Values are numbered from 0: the inputs, then one for each node. Everything here is hashable and
+compares by content, except a Program, which compares by identity so that it is a cheap key.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from tensord.ir.constant import Constant
+from tensord.ir.errors import Error, InvalidArgumentError
+from tensord.ir.rules import infer
+from tensord.ir.types import Name, TensorType, Type, leaves
+
+Attributes: TypeAlias = tuple[tuple[str, Any], ...]
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: tuple[int, ...] = ()
+    attributes: Attributes = ()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A pure function from tensors to tensors."""
+
+    inputs: tuple[TensorType, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @cached_property
+    def types(self) -> tuple[TensorType, ...]:
+        """The type of each value. Raises for the first bad node, even if nothing uses it."""
+        types = list(self.inputs)
+        for position, node in enumerate(self.nodes):
+            try:
+                types.append(infer(node.op, tuple(pick(types, node.inputs)), node.attributes))
+            except Error as error:
+                raise type(error)(f"node {position}: {error}") from None
+        pick(types, self.outputs)
+        return tuple(types)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The bytes of each value. An empty axis counts as 1, since huge empty arrays fail too."""
+        sizes = {t: math.prod(filter(None, t.shape)) * t.dtype.itemsize for t in set(self.types)}
+        return [sizes[type_] for type_ in self.types]
+
+    def ancestors(self, values: Iterable[int]) -> set[int]:
+        """The values that these are computed from, themselves included."""
+        found = set(values)
+        for value in range(len(self.types) - 1, len(self.inputs) - 1, -1):
+            if value in found:
+                found.update(self.nodes[value - len(self.inputs)].inputs)
+        return found
+
+    def __str__(self) -> str:
+        def refer(values: Iterable[int]) -> list[str]:
+            return [f"%{value}" for value in values]
+
+        inputs = ", ".join(f"%{value}: {type_}" for value, type_ in enumerate(self.inputs))
+        lines = [f"graph({inputs}):"]
+        for value, (op, operands, attributes) in enumerate(self.nodes, len(self.inputs)):
+            arguments = [*refer(operands), *(f"{key}={setting}" for key, setting in attributes)]
+            lines.append(f"  %{value}: {self.types[value]} = {op}({', '.join(arguments)})")
+        return "\n".join([*lines, f"  return {', '.join(refer(self.outputs))}"])
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A graph as one transaction on a session.
+
+    The graph's inputs are the tensors of `reads`, then the parameters. Its outputs are the tensors
+    of `writes`, then the results. It holds only for a session whose variables have the types in
+    `reads`, lack those in `absent` and, if `listing` is given, are exactly those.
+    """
+
+    graph: Graph
+    reads: dict[Name, Type]
+    writes: dict[Name, Type]
+    deletes: tuple[Name, ...] = ()
+    absent: tuple[Name, ...] = ()
+    listing: tuple[Name, ...] | None = None
+    name: str = ""
+
+    @cached_property
+    def parameters(self) -> tuple[TensorType, ...]:
+        return self.graph.inputs[len(tensor_types(self.reads.values())) :]
+
+    @cached_property
+    def result_types(self) -> tuple[TensorType, ...]:
+        results = self.graph.outputs[len(tensor_types(self.writes.values())) :]
+        return tuple(pick(self.graph.types, results))
+
+    @cached_property
+    def weight(self) -> int:
+        """Roughly the memory that the program takes, in nodes. Caches of programs bound this."""
+        graph = self.graph
+        constants = (
+            dict(node.attributes)["value"] for node in graph.nodes if node.op == "constant"
+        )
+        embedded = sum(len(value.data) for value in constants if isinstance(value, Constant))
+        return 32 + len(graph.inputs) + len(graph.nodes) + embedded // 512
+
+    def holds_for(self, types: dict[Name, Type]) -> bool:
+        return (
+            self.reads.items() <= types.items()
+            and (not self.absent or types.keys().isdisjoint(self.absent))
+            and (self.listing is None or self.listing == tuple(types))
+        )
+
+    def check(self) -> None:
+        """Raises unless every node is well typed and the outputs are what `writes` says."""
+        written = tensor_types(self.writes.values())
+        found = pick(self.graph.types, self.graph.outputs[: len(written)])
+        if found != written:
+            raise InvalidArgumentError(
+                f"the program writes {', '.join(map(str, written)):.200}, "
+                f"but its first outputs are {', '.join(map(str, found)) or 'missing':.200}"
+            )
+
+
+def tensor_types(types: Iterable[Type]) -> list[TensorType]:
+    return [leaf for type_ in types for leaf in leaves(type_)]
+
+
+def first_tensors(variables: dict[Name, Type]) -> dict[Name, int]:
+    """Where each variable starts when all their tensors are in one list."""
+    starts, start = {}, 0
+    for name, type_ in variables.items():
+        starts[name] = start
+        start += len(list(leaves(type_)))
+    return starts
+
+
+def pick(values: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    try:
+        return [values[position] for position in positions]
+    except IndexError:
+        raise InvalidArgumentError(
+            f"value {max(positions)} is used, but only {len(values)} are defined by then"
+        ) from None

@@ -1,0 +1,1 @@
+"""Graphs, values and errors to and from protobuf. The client and the server share it."""

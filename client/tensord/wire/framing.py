@@ -1,0 +1,117 @@
+"""Large tensors travel beside a command or reply as attachments, cut into chunks.
+
+One huge message would be copied whole several times and stall the receiver while it is parsed.
+A chunk's message is framed by hand, which saves protobuf's two copies on each side. It is still
+what protobuf would write, so other clients need only the schema.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensord.ir.constant import to_bytes
+from tensord.ir.dtypes import HostArray
+from tensord.ir.errors import InvalidArgumentError
+
+MAX_MESSAGE_BYTES = 256 << 20
+CHUNK_BYTES = 1 << 20
+# A tensor up to this size goes inside its command or reply, while they have room.
+INLINE_BYTES = 256 << 10
+# XLA can use memory with this alignment without copying it.
+ALIGNMENT = 64
+
+_CHUNK_TAG = b"\x12"  # Field 2, length-delimited, in both ExecuteRequest and ExecuteResponse.
+
+
+class Packet(NamedTuple):
+    """A serialized message with one command or reply. Joining such messages merges them."""
+
+    message: bytes
+    attachments: Sequence[HostArray] = ()
+    # Whatever keeps the attachments from changing until they are sent.
+    keeps: Any = None
+
+
+class Attachments:
+    """Decides, tensor by tensor, what a command or reply carries inside it."""
+
+    def __init__(self, inline_bytes: int = INLINE_BYTES) -> None:
+        self.arrays: list[HostArray] = []
+        self._inline_bytes = inline_bytes
+        self._room = 4 * inline_bytes
+
+    def add(self, array: HostArray) -> dict[str, Any]:
+        """The field of a Tensor or Payload that holds the array's elements."""
+        if array.dtype.hasobject:
+            array = np.frombuffer(to_bytes(array), np.uint8)
+        if (size := array.nbytes) <= min(self._inline_bytes, self._room) or size <= 64:
+            self._room -= size
+            native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+            return {"data": native.tobytes()}
+        self.arrays.append(array)
+        return {"attachment": len(self.arrays) - 1}
+
+    @property
+    def sizes(self) -> list[int]:
+        return [array.nbytes for array in self.arrays]
+
+
+def chunks(array: HostArray) -> Iterator[bytes]:
+    """The messages that carry an array of any layout, which is converted a piece at a time."""
+    pieces = np.nditer(  # type: ignore[call-overload]
+        array,
+        flags=["external_loop", "buffered", "zerosize_ok"],
+        op_flags=[["readonly", "contig"]],
+        op_dtypes=[array.dtype if array.dtype.isnative else array.dtype.newbyteorder()],
+        order="C",
+        buffersize=CHUNK_BYTES // array.itemsize,
+    )
+    for piece in pieces:
+        data = piece.view(np.uint8)
+        yield b"".join((_chunk_header(len(data)), data))
+
+
+def _chunk_header(size: int) -> bytes:
+    header = bytearray(_CHUNK_TAG)
+    while size > 127:
+        header.append(size & 127 | 128)
+        size >>= 7
+    header.append(size)
+    return bytes(header)
+
+
+def chunk_in(message: bytes) -> memoryview | None:
+    """The chunk, if the message holds one and nothing else."""
+    if message.startswith(_CHUNK_TAG):
+        for start in range(2, 7):
+            if start <= len(message) and message[:start] == _chunk_header(len(message) - start):
+                return memoryview(message)[start:]
+    return None
+
+
+def allocate(size: int) -> HostArray:
+    """Aligned, uninitialized bytes."""
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size]
+
+
+class Assembler:
+    """Fills attachments from their chunks."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.arrays = [allocate(size) for size in sizes]
+        self._unfilled = [array.data for array in reversed(self.arrays) if array.size]
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._unfilled
+
+    def add(self, chunk: memoryview) -> None:
+        space = self._unfilled.pop()
+        if len(chunk) > len(space):
+            raise InvalidArgumentError("a chunk runs past the end of its attachment")
+        space[: len(chunk)] = chunk
+        if len(chunk) < len(space):
+            self._unfilled.append(space[len(chunk) :])
