@@ -1,0 +1,96 @@
+"""Ops by name, for `Session.run`, the interpreter and the wire."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensord.array import (
+    constants,
+    creation,
+    elementwise,
+    manipulation,
+    nn,
+    products,
+    reductions,
+    variants,
+)
+from tensord.array.expr import record
+from tensord.array.tensor import Tensor, as_expr
+from tensord.array.variants import Value
+from tensord.ir.constant import Constant
+from tensord.ir.errors import Error, InvalidArgumentError
+from tensord.ir.rules import RULES
+
+_INTERNAL = {"as_name", "fetch", "fill_like", "flatten", "iota", "to_host", "unflatten", "widened"}
+# These take all their operands as one sequence.
+_VARIADIC = {"add_n", "concat", "stack"}
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: function
+    for module in (
+        constants,
+        creation,
+        elementwise,
+        manipulation,
+        nn,
+        products,
+        reductions,
+        variants,
+    )
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if function.__module__ == module.__name__ and name[0] != "_" and name not in _INTERNAL
+}
+
+
+def _constant(*, value: Any, dtype: Any = None) -> Tensor:
+    return creation.asarray(value, dtype=dtype)
+
+
+def _with_operands(function: Callable[..., Tensor], *names: str) -> Callable[..., Tensor]:
+    """Lets a graph give as further operands what the function takes after an attribute."""
+
+    def call(x: Value, *operands: Value, **attributes: Any) -> Tensor:
+        if not all(isinstance(operand, Tensor) for operand in operands):
+            return function(x, *operands, **attributes)
+        if len(operands) > len(names):
+            raise TypeError(f"takes at most {len(names) + 1} operands")
+        return function(x, **dict(zip(names, operands, strict=False)), **attributes)
+
+    return call
+
+
+FUNCTIONS |= {
+    "constant": _constant,
+    "layer_norm": _with_operands(nn.layer_norm, "weight", "bias"),
+    "rms_norm": _with_operands(nn.rms_norm, "weight"),
+    "list": lambda *items, dtype=None: variants.TensorList(items, dtype),
+    "list_append": variants.TensorList.append,
+    "list_get": variants.TensorList.__getitem__,
+    "list_set": lambda items, item, index: variants.TensorList.set(items, index, item),
+    "list_stack": variants.TensorList.stack,
+    "optional": variants.Optional,
+}
+
+
+def check_op(op: str) -> None:
+    if op not in FUNCTIONS and op not in RULES:
+        raise InvalidArgumentError(f"unknown op {op!r:.60}")
+
+
+def apply(op: str, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
+    """Calls the function named `op`, or else records the primitive of that name."""
+    check_op(op)
+    settings = {k: v.array() if isinstance(v, Constant) else v for k, v in attributes.items()}
+    try:
+        if op not in FUNCTIONS:
+            return Tensor(
+                record(op, tuple(map(as_expr, operands)), tuple(sorted(settings.items())))
+            )
+        if op in _VARIADIC and not (len(operands) == 1 and isinstance(operands[0], list | tuple)):
+            operands = [operands]
+        return FUNCTIONS[op](*operands, **settings)
+    except Error:
+        raise
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        # The attributes come from the caller, and can be of any type.
+        raise InvalidArgumentError(f"{op}: {error}") from None

@@ -1,0 +1,181 @@
+"""Making tensors. A filled tensor is a program, so it sends no data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tensord.array import promotion
+from tensord.array.elementwise import where
+from tensord.array.expr import HOST, Expr, common_device, record, value
+from tensord.array.host import from_host
+from tensord.array.tensor import Tensor, TensorLike, as_expr
+from tensord.ir import dtypes
+from tensord.ir.dtypes import as_dtype
+from tensord.ir.errors import InvalidArgumentError
+from tensord.ir.shapes import as_shape
+
+
+def _place(expr: Expr, session: Any) -> Tensor:
+    """A tensor of `expr`, which joins `session` if one is given."""
+    if session is None:
+        return Tensor(expr)
+    if not hasattr(session, "_device"):
+        raise InvalidArgumentError(f"a device is a session, not {session!r:.60}")
+    device = common_device([expr], session._device)
+    if expr.device is not HOST:
+        return Tensor(expr)
+    # The expression may be shared with other tensors, which must stay free.
+    if expr.depth:
+        placed = record("reshape", (expr,), (("shape", expr.type.shape),))
+    else:
+        placed = value(expr.type, HOST, expr.data)
+        placed.op = expr.op
+    placed.device = device
+    return Tensor(placed)
+
+
+def asarray(
+    obj: TensorLike, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor of `obj` as it is now: later changes to an array don't reach it."""
+    target = None if dtype is None else as_dtype(dtype)
+    expr = as_expr(obj, target)
+    converted = promotion.astype(expr, expr.type.dtype if target is None else target)
+    if copy is False and (converted is not expr or not isinstance(obj, Tensor)):
+        raise InvalidArgumentError("asarray: this needs a copy, but copy=False")
+    if isinstance(obj, Tensor) and converted is expr and not copy and device in (None, obj.device):
+        return obj if device is None or expr.device is not HOST else _place(expr, device)
+    return _place(converted, device)
+
+
+def astype(x: TensorLike, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
+    """Casts. A float that an integer dtype cannot hold saturates, and NaN becomes 0."""
+    expr = promotion.astype(as_expr(x), as_dtype(dtype))
+    return asarray(x, device=device) if not copy and expr is as_expr(x) else _place(expr, device)
+
+
+def full(
+    shape: int | Sequence[int], fill_value: TensorLike, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    fill = asarray(fill_value, dtype=dtype)._expr
+    return _place(record("broadcast_to", (fill,), (("shape", as_shape(shape)),)), device)
+
+
+def zeros(shape: int | Sequence[int], *, dtype: Any = None, device: Any = None) -> Tensor:
+    return full(shape, False, dtype=_number_dtype("zeros", dtype), device=device)
+
+
+def ones(shape: int | Sequence[int], *, dtype: Any = None, device: Any = None) -> Tensor:
+    return full(shape, True, dtype=_number_dtype("ones", dtype), device=device)
+
+
+def empty(shape: int | Sequence[int], *, dtype: Any = None, device: Any = None) -> Tensor:
+    """The same as `zeros`: the server never shows uninitialized memory."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def _number_dtype(op: str, spec: Any) -> dtypes.DType:
+    dtype = dtypes.float64 if spec is None else as_dtype(spec)
+    if dtype == dtypes.string:
+        raise InvalidArgumentError(f"{op}: not defined for string")
+    return dtype
+
+
+def full_like(
+    x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    like = as_expr(x, copy=False)
+    return full(
+        like.type.shape,
+        fill_value,
+        dtype=like.type.dtype if dtype is None else dtype,
+        device=like.device.session if device is None else device,
+    )
+
+
+def ones_like(x: TensorLike, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+    return fill_like("ones_like", x, True, dtype, device)
+
+
+def empty_like(x: TensorLike, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+    return fill_like("empty_like", x, False, dtype, device)
+
+
+def fill_like(op: str, x: TensorLike, fill: bool, dtype: Any, device: Any) -> Tensor:
+    dtype = _number_dtype(op, as_expr(x, copy=False).type.dtype if dtype is None else dtype)
+    return full_like(x, fill, dtype=dtype, device=device)
+
+
+def iota(size: int) -> Tensor:
+    return Tensor(record("iota", (), (("size", size),)))
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+) -> Tensor:
+    start, stop, step = (
+        from_host(n).data.item()  # type: ignore[union-attr]
+        for n in ((0, start, step) if stop is None else (start, stop, step))
+    )
+    if step == 0 or not math.isfinite((stop - start) / step):
+        raise InvalidArgumentError(f"arange: cannot step from {start} to {stop} by {step}")
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+        steps = iota(max(0, -((start - stop) // step)))
+        # Sums wrap, so uint64 values beyond int64 come out right after the cast.
+        start, step = ((n + 2**63) % 2**64 - 2**63 for n in (start, step))
+    else:
+        steps = astype(iota(max(0, math.ceil((stop - start) / step))), dtypes.float64)
+    values = steps if step == 1 else steps * step
+    return asarray(values if start == 0 else values + start, dtype=dtype, device=device)
+
+
+def linspace(
+    start: complex,
+    stop: complex,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: bool = True,
+) -> Tensor:
+    positions = iota(as_shape(num)[0])
+    step = (stop - start) / max(num - endpoint, 1)
+    values = astype(positions, dtypes.float64) * step + start
+    if endpoint and num > 1:
+        values = where(positions == num - 1, stop, values)
+    return asarray(values, dtype=dtype, device=device)
+
+
+def _diagonals(rows: int, columns: int) -> Tensor:
+    """For each place in a matrix, the diagonal that it is on."""
+    rows, columns = as_shape((rows, columns))
+    return iota(columns) - iota(rows)[:, None]
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: Any = None, device: Any = None
+) -> Tensor:
+    on_diagonal = _diagonals(n_rows, n_rows if n_cols is None else n_cols) == k
+    return astype(on_diagonal, _number_dtype("eye", dtype), device=device)
+
+
+def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:
+    x = _matrices("tril", x)
+    return where(_diagonals(*x.shape[-2:]) <= k, x, False)
+
+
+def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
+    x = _matrices("triu", x)
+    return where(_diagonals(*x.shape[-2:]) >= k, x, False)
+
+
+def _matrices(op: str, x: TensorLike) -> Tensor:
+    tensor = asarray(x)
+    if tensor.ndim < 2:
+        raise InvalidArgumentError(f"{op}: needs rank 2 or more, not {tensor._expr.type}")
+    return tensor

@@ -1,0 +1,108 @@
+"""What goes between a tensor's brackets, lowered to `gather` and `scatter`."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensord.array.expr import Expr, record
+from tensord.array.host import from_host, literal
+from tensord.array.promotion import Operand, astype, cast_into, elementwise
+from tensord.ir import dtypes
+from tensord.ir.errors import OutOfBoundsError
+from tensord.ir.indexing import ELLIPSIS, OPERAND, Key, bounds_message, first_axes
+from tensord.ir.types import Shape
+
+_COMBINE = {"add": "add", "multiply": "multiply", "min": "minimum", "max": "maximum"}
+
+
+class Selection(NamedTuple):
+    key: Key
+    indices: tuple[Expr, ...]
+
+
+def gather(x: Expr, parts: tuple[Any, ...]) -> Expr:
+    key, indices = _select(x.type.shape, parts)
+    return record("gather", (x, *indices), (("key", key),))
+
+
+def scatter(x: Expr, parts: tuple[Any, ...], updates: Operand, mode: str) -> Expr:
+    values = cast_into(f"at[...].{mode}", updates, x.type.dtype)
+    if len(parts) == 1 and isinstance(mask := parts[0], Expr) and _is_mask(mask):
+        rest = len(x.type.shape) - len(mask.type.shape)
+        if len(values.type.shape) <= rest:
+            # One value for every selected place: the count isn't needed, so this stays lazy.
+            _check_mask(mask, x.type.shape, 0)
+            mask = record("reshape", (mask,), (("shape", mask.type.shape + (1,) * rest),))
+            values = values if mode == "set" else elementwise(_COMBINE[mode], x, values)
+            values = record("broadcast_to", (values,), (("shape", x.type.shape),))
+            return record("where", (mask, values, x))
+    key, indices = _select(x.type.shape, parts)
+    return record("scatter", (x, values, *indices), (("key", key), ("mode", mode)))
+
+
+def _select(shape: Shape, parts: tuple[Any, ...]) -> Selection:
+    # The axes of a part depend on those after an ellipsis, so lay out the key first.
+    key: list[Any] = []
+    operands: list[tuple[int, Expr]] = []
+    for part in parts:
+        if part is None:
+            key.append(None)
+        elif part is ...:
+            key.append(ELLIPSIS)
+        elif isinstance(part, slice):
+            key.append(tuple(map(_bound, (part.start, part.stop, part.step))))
+        else:
+            index = _index_operand(part)
+            if _is_mask(index) and not index.type.shape:
+                raise OutOfBoundsError("a boolean scalar is no index; use where")
+            operands.append((len(key), index))
+            key += [OPERAND] * (len(index.type.shape) if _is_mask(index) else 1)
+    axes = first_axes(tuple(key), len(shape))
+    indices: list[Expr] = []
+    for position, index in operands:
+        axis = axes[position]
+        if _is_mask(index):
+            _check_mask(index, shape, axis)
+            indices += map(from_host, np.nonzero(_fetch(index)))
+        else:
+            _check_known_scalar(index, axis, shape[axis])
+            indices.append(astype(index, index.type.dtype))
+    return Selection(tuple(key), tuple(indices))
+
+
+def _bound(bound: Any) -> int | None:
+    if bound is None:
+        return None
+    # Any larger bound means the same, and the wire carries 64 bits.
+    return max(-(2**63) + 1, min(operator.index(bound), 2**63 - 1))
+
+
+def _index_operand(part: Any) -> Expr:
+    if isinstance(part, Expr):
+        return part
+    if type(part) is int:
+        if not -(2**63) <= part < 2**63:
+            raise OutOfBoundsError(f"index {part} is out of bounds")
+        return literal(part, dtypes.int64)
+    return from_host(np.zeros(0, dtypes.int64) if isinstance(part, list) and not part else part)
+
+
+def _is_mask(index: Expr) -> bool:
+    return index.type.dtype == dtypes.bool_
+
+
+def _fetch(mask: Expr) -> dtypes.HostArray:
+    return mask.data if mask.data is not None else mask.device.fetch([mask])[0]
+
+
+def _check_mask(mask: Expr, shape: Shape, axis: int) -> None:
+    if mask.type.shape != shape[axis : axis + len(mask.type.shape)]:
+        raise OutOfBoundsError(f"the mask {mask.type} does not fit {list(shape)} at axis {axis}")
+
+
+def _check_known_scalar(index: Expr, axis: int, size: int) -> None:
+    if index.data is not None and not index.type.shape and dtypes.KINDS[index.type.dtype] in "iu":
+        position = index.data.item()
+        if not -size <= position < size:
+            raise OutOfBoundsError(bounds_message(axis, size).format(position))

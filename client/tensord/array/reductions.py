@@ -1,0 +1,163 @@
+"""Statistics, searching and sorting along axes."""
+
+import builtins
+import math
+from typing import Any
+
+from tensord.array import promotion
+from tensord.array.creation import asarray, astype, full
+from tensord.array.elementwise import conj, real, sqrt
+from tensord.array.expr import record
+from tensord.array.manipulation import concat, flip, reshape
+from tensord.array.tensor import Tensor, TensorLike, as_expr
+from tensord.ir import dtypes
+from tensord.ir.dtypes import KINDS, DType, accumulator, as_dtype
+from tensord.ir.errors import InvalidArgumentError
+from tensord.ir.shapes import Axes, normalize_axes, normalize_axis
+
+
+def _reduce(op: str, x: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
+    expr = as_expr(x)
+    axes = tuple(sorted(normalize_axes(axis, len(expr.type.shape))))
+    return Tensor(record(op, (expr,), (("axis", axes), ("keepdims", bool(keepdims)))))
+
+
+def _along(op: str, x: Tensor, axis: int) -> Tensor:
+    return Tensor(record(op, (x._expr,), (("axis", normalize_axis(axis, x.ndim)),)))
+
+
+def _accumulating(x: TensorLike, dtype: Any) -> Tensor:
+    expr = as_expr(x)
+    target = accumulator(expr.type.dtype) if dtype is None else as_dtype(dtype)
+    return Tensor(promotion.astype(expr, target))
+
+
+def sum(
+    x: TensorLike, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False
+) -> Tensor:
+    """Integers add up as 64 bits unless `dtype` says otherwise."""
+    return _reduce("sum", _accumulating(x, dtype), axis, keepdims)
+
+
+def prod(
+    x: TensorLike, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False
+) -> Tensor:
+    return _reduce("prod", _accumulating(x, dtype), axis, keepdims)
+
+
+def max(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """NaN if any element is NaN."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """NaN if any element is NaN."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def all(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("all", astype(x, dtypes.bool_), axis, keepdims)
+
+
+def any(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("any", astype(x, dtypes.bool_), axis, keepdims)
+
+
+def count_nonzero(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(astype(x, dtypes.bool_), axis=axis, keepdims=keepdims)
+
+
+def widened(x: TensorLike) -> tuple[Tensor, DType]:
+    """`x` in a float dtype that is safe for sums of many elements, and the dtype for the result."""
+    x = asarray(x)
+    dtype = dtypes.float64 if KINDS[x.dtype] in "biu" else x.dtype
+    return astype(x, dtypes.promote(dtype, dtypes.float32)), dtype
+
+
+def _count(x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[i] for i in normalize_axes(axis, x.ndim))
+
+
+def mean(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    wide, dtype = widened(x)
+    return astype(sum(wide, axis=axis, keepdims=keepdims) / _count(wide, axis), dtype)
+
+
+def var(
+    x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    wide, dtype = widened(x)
+    deviation = wide - mean(wide, axis=axis, keepdims=True)
+    total = sum(real(deviation * conj(deviation)), axis=axis, keepdims=keepdims)
+    return astype(total / builtins.max(_count(wide, axis) - correction, 0), dtypes.real_part(dtype))
+
+
+def std(
+    x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    wide, dtype = widened(x)
+    variance = var(wide, axis=axis, correction=correction, keepdims=keepdims)
+    return astype(sqrt(variance), dtypes.real_part(dtype))
+
+
+def _arg_reduce(op: str, x: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
+    x = asarray(x)
+    found = _along(op, reshape(x, -1), 0) if axis is None else _along(op, x, axis)
+    if not keepdims:
+        return found
+    axes = normalize_axes(axis, x.ndim)
+    return reshape(found, [1 if i in axes else size for i, size in enumerate(x.shape)])
+
+
+def argmax(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The first place of the greatest element, or of a NaN."""
+    return _arg_reduce("argmax", x, axis, keepdims)
+
+
+def argmin(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The first place of the least element, or of a NaN."""
+    return _arg_reduce("argmin", x, axis, keepdims)
+
+
+def _cumulative(op: str, x: Tensor, axis: int | None, initial: int | None) -> Tensor:
+    if axis is None and x.ndim != 1:
+        raise InvalidArgumentError(f"{op}: needs an axis for {x._expr.type}")
+    axis = normalize_axis(axis or 0, x.ndim)
+    result = _along(op, x, axis)
+    if initial is None:
+        return result
+    first = full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), initial, dtype=x.dtype)
+    return concat([first, result], axis=axis)
+
+
+def cumulative_sum(
+    x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    initial = 0 if include_initial else None
+    return _cumulative("cumulative_sum", _accumulating(x, dtype), axis, initial)
+
+
+def cumulative_prod(
+    x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    initial = 1 if include_initial else None
+    return _cumulative("cumulative_prod", _accumulating(x, dtype), axis, initial)
+
+
+def sort(
+    x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """Always stable. NaN counts as the greatest."""
+    if descending:
+        return flip(sort(flip(x, axis=axis), axis=axis), axis=axis)
+    return _along("sort", asarray(x), axis)
+
+
+def argsort(
+    x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """Always stable. NaN counts as the greatest."""
+    if descending:
+        backwards = flip(argsort(flip(x, axis=axis), axis=axis), axis=axis)
+        return (backwards.shape[axis] - 1) - backwards
+    return _along("argsort", asarray(x), axis)

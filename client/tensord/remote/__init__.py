@@ -1,0 +1,1 @@
+"""The client: connections, sessions, and a private local server."""

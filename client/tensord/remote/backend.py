@@ -1,0 +1,190 @@
+"""A session's commands as protobuf."""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensord.ir.dtypes import HostArray
+from tensord.ir.errors import Error, NotFoundError, StaleError
+from tensord.ir.graph import Node
+from tensord.ir.types import Name, Type, spell
+from tensord.remote.connection import Connection
+from tensord.remote.request import Request, Traffic, definition_of
+from tensord.tracing.backend import SMALL_BYTES, Backend, Call, Handle, HostValue, Pin, Shared
+from tensord.tracing.future import Future
+from tensord.v1 import runtime_pb2 as pb
+from tensord.wire import values
+from tensord.wire.errors import decode_error
+from tensord.wire.framing import Attachments
+from tensord.wire.graphs import encode_graph
+
+# Both must be unique within a client, and so within a process is enough.
+_handle_ids = itertools.count(1)
+_chains = itertools.count(1)
+
+
+class RemoteBackend:
+    """With an empty `session`, it serves for the commands that concern none."""
+
+    def __init__(self, connection: Connection, session: str = "", compile: str = "") -> None:
+        self.connection, self.session, self._compile = connection, session, compile
+        self.types: dict[Name, Type] | None = None
+        self.traffic = Traffic()
+        self.is_closed = False
+        self._released: collections.deque[int] = collections.deque()
+        self._chain = next(_chains)
+
+    def ask(self, *, counts: bool = True, **action: Any) -> pb.Reply:
+        """Sends one action of a Command, and returns its reply."""
+        message, _ = self._command((), **action)
+        return self._exchange(Request(self.traffic if counts else Traffic()), message)
+
+    def call(self, call: Call) -> list[HostArray]:
+        request = Request(self.traffic, definition_of(call.program))
+        message, _, attachments = self._encode(call, request)
+        return _results(call, self._exchange(request, message, attachments), request)
+
+    def submit(self, call: Call, finish: Callable[[list[HostArray]], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        chain = self._chain
+
+        def on_done(request: Request) -> None:
+            try:
+                future.set_result(finish(_results(call, self._reply(request), request)))
+            except Error as error:
+                # The types were updated as if it had applied.
+                self.types = None
+                if isinstance(error, StaleError) and self._chain == chain:
+                    self._chain = next(_chains)
+                # A traceback would tie the future into a cycle, and delay its log.
+                future.set_exception(error.with_traceback(None))
+
+        self.connection.wait_for_room()
+        request = Request(self.traffic, definition_of(call.program), on_done)
+        message, command, attachments = self._encode(call, request)
+        command.chain = chain
+        self.connection.send(request, message, [array.copy() for array in attachments])
+        return future
+
+    def run_graph(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[int],
+        inputs: Sequence[HostValue],
+        pins: Sequence[Pin],
+    ) -> list[HostValue]:
+        attachments = Attachments()
+        operands = [
+            pb.Operand(value=values.encode_value(type_, map(attachments.add, arrays)))
+            for type_, arrays in inputs
+        ]
+        run = pb.RunRequest(graph=encode_graph(nodes, outputs), inputs=operands)
+        message, _ = self._command(pins, run=run, attachments=attachments.sizes)
+        request = Request(self.traffic)
+        reply = self._exchange(request, message, attachments.arrays)
+        return [values.decode_value(value, request.attachments) for value in reply.run.outputs]
+
+    def list_variables(self, names: Sequence[Name] = ()) -> dict[Name, Type]:
+        reply = self.ask(list_variables=pb.ListVariablesRequest(names=map(spell, names)))
+        return values.decode_types(reply.list_variables.variables)
+
+    def read_variable(self, name: Name) -> HostValue:
+        message, _ = self._command((), read_variable=pb.ReadVariableRequest(name=spell(name)))
+        request = Request(self.traffic)
+        reply = self._exchange(request, message)
+        return values.decode_value(reply.read_variable.value, request.attachments)
+
+    def can_share(self, source: Backend) -> bool:
+        return isinstance(source, RemoteBackend) and source.connection is self.connection
+
+    def new_handle_id(self) -> int:
+        return next(_handle_ids)
+
+    def release(self, handle_id: int, nbytes: int) -> None:
+        self._released.append(handle_id)
+        # A large one may share a variable's memory, and so make other clients' writes copy it.
+        if nbytes > SMALL_BYTES:
+            self.connection.defer(self._send_releases)
+
+    def _send_releases(self) -> None:
+        if self._released and not self.is_closed:
+            message, _ = self._command(())
+            self.connection.send(Request(Traffic(), on_done=lambda _: None), message)
+
+    def _command(self, pins: Sequence[Pin], **fields: Any) -> tuple[pb.ExecuteRequest, pb.Command]:
+        if self.is_closed:
+            raise NotFoundError(f"session {self.session} is closed")
+        message = pb.ExecuteRequest()
+        command = message.commands.add(session=self.session, compile=self._compile, **fields)
+        try:
+            while self._released:
+                command.release.append(self._released.popleft())
+        except IndexError:
+            pass  # Another thread took the last one.
+        for name, leaf, handle in pins:
+            command.pins.add(variable=spell(name), leaf=leaf, handle=handle.id)
+        return message, command
+
+    def _encode(
+        self, call: Call, request: Request
+    ) -> tuple[pb.ExecuteRequest, pb.Command, list[HostArray]]:
+        assert request.definition is not None
+        message, command = self._command(call.pins)
+        encoded = command.call
+        encoded.program = request.definition.id
+        attachments = Attachments()
+        add = encoded.arguments.add
+        for argument in call.arguments:
+            if isinstance(argument, Shared):
+                source, name, leaf = argument
+                add(shared=pb.Payload.Shared(session=_id(source), variable=spell(name), leaf=leaf))
+            elif not isinstance(argument, Handle):
+                add(**attachments.add(argument))
+            elif argument.backend is self:
+                add(handle=argument.id)
+            else:
+                add(shared=pb.Payload.Shared(session=_id(argument.backend), handle=argument.id))
+        if call.keep:
+            encoded.keep.extend([handle.id if handle else 0 for handle in call.keep])
+            encoded.withhold.extend(call.withhold)
+        if attachments.arrays:
+            command.attachments.extend(attachments.sizes)
+        return message, command, attachments.arrays
+
+    def _exchange(
+        self, request: Request, message: pb.ExecuteRequest, attachments: Sequence[HostArray] = ()
+    ) -> pb.Reply:
+        self.connection.send(request, message, attachments)
+        if request.attachments:
+            # The server holds a reply's tensors until the next command acknowledges it.
+            self.release(0, SMALL_BYTES + 1)
+        return self._reply(request)
+
+    def _reply(self, request: Request) -> pb.Reply:
+        if (reply := request.reply) is None:
+            assert request.error is not None
+            self.types = None
+            raise request.error
+        if reply.HasField("error"):
+            error = decode_error(reply.error)
+            if isinstance(error, StaleError):
+                self.types = values.decode_types(reply.list_variables.variables)
+            raise error
+        return reply
+
+
+def _id(backend: Backend) -> str:
+    assert isinstance(backend, RemoteBackend)
+    return backend.session
+
+
+def _results(call: Call, reply: pb.Reply, request: Request) -> list[HostArray]:
+    types = call.program.result_types
+    if call.withhold:
+        withheld = set(call.withhold)
+        types = tuple(type_ for position, type_ in enumerate(types) if position not in withheld)
+    return [
+        values.decode_payload(payload, type_, request.attachments)
+        for payload, type_ in zip(reply.results, types, strict=True)
+    ]

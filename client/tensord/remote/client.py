@@ -1,0 +1,133 @@
+"""Connecting to a server."""
+
+import os
+import weakref
+from typing import Self
+
+from tensord.ir.errors import InvalidArgumentError
+from tensord.remote.backend import RemoteBackend
+from tensord.remote.channel import StrPath, open_channel
+from tensord.remote.connection import RECONNECT_SECONDS, Connection
+from tensord.remote.session import Session
+from tensord.remote.stats import CacheEntry, ServerStats, SessionInfo
+from tensord.v1 import runtime_pb2 as pb
+from tensord.wire.values import decode_types
+
+DEFAULT_ADDRESS = "localhost:7470"
+_CONNECT_SECONDS = 3.0
+
+
+class Client:
+    """A connection to a server, safe to share between threads. Get one from `connect`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.address = connection.address
+        self._connection = connection
+        self._server = RemoteBackend(connection)
+        # Collection can start while the connection's lock is held, so close from its own thread.
+        weakref.finalize(self, connection.defer, connection.close)
+
+    def __repr__(self) -> str:
+        return f"Client({self.address!r})"
+
+    def session(
+        self,
+        name: str | None = None,
+        *,
+        parent: Session | str | None = None,
+        create: bool = True,
+        ttl: float | None = None,
+        compile: str = "auto",
+    ) -> Session:
+        """Creates a scratch session, or creates or reopens the session `name`.
+
+        A scratch session is kept while its client lives and for `ttl` seconds after, by default
+        600. A named one expires only if given a `ttl`. With `parent`, a new session starts as a
+        fork of that one. `compile` is "auto", "strict" (always) or "never".
+        """
+        if name == "" or parent == "":
+            raise InvalidArgumentError("a session's name cannot be empty")
+        request = pb.CreateSessionRequest(
+            name=name or "",
+            parent=parent.id if isinstance(parent, Session) else parent or "",
+            must_exist=not create,
+            ttl_seconds=ttl,
+            compile=compile,
+        )
+        created = self._server.ask(create_session=request).create_session
+        backend = RemoteBackend(self._connection, created.session, compile)
+        backend.types = decode_types(created.variables)
+        return Session(self, backend, name)
+
+    def sessions(self) -> list[SessionInfo]:
+        """All sessions, oldest first."""
+        listed = self._server.ask(list_sessions=pb.ListSessionsRequest()).list_sessions.sessions
+        return [
+            SessionInfo(
+                id=s.id,
+                name=s.name or None,
+                parent=s.parent or None,
+                ttl=s.ttl_seconds if s.HasField("ttl_seconds") else None,
+                variables=s.variables,
+                variable_bytes=s.variable_bytes,
+            )
+            for s in listed
+        ]
+
+    def delete_session(self, name: str) -> None:
+        """Deletes a session for good, by its name or id. Its forks live on."""
+        RemoteBackend(self._connection, name).ask(delete_session=pb.DeleteSessionRequest())
+
+    def stats(self) -> ServerStats:
+        return ServerStats.of(self._server.ask(get_stats=pb.GetStatsRequest()).get_stats.counters)
+
+    def cache(self) -> list[CacheEntry]:
+        """The compile cache, most recently used first."""
+        listed = self._server.ask(list_cache=pb.ListCacheRequest()).list_cache.entries
+        return [CacheEntry(*(getattr(e, f) for f in CacheEntry.__match_args__)) for e in listed]
+
+    def close(self) -> None:
+        """Waits for submitted calls, then disconnects."""
+        try:
+            self._connection.drain()
+        finally:
+            self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    ca_file: StrPath | None = None,
+    cert_file: StrPath | None = None,
+    key_file: StrPath | None = None,
+    timeout: float = 300.0,
+) -> Client:
+    """Connects to `host:port` or `unix:path`. `timeout` is in seconds, for each call.
+
+    The address and token default to `TENSORD_ADDRESS` and `TENSORD_TOKEN`. Any of the three PEM
+    files turns on TLS.
+    """
+    address = address or os.environ.get("TENSORD_ADDRESS") or DEFAULT_ADDRESS
+    token = (token or os.environ.get("TENSORD_TOKEN", "")).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidArgumentError("a token must be printable ASCII")
+    if not timeout > 0:
+        raise InvalidArgumentError(f"the timeout must be positive, not {timeout}")
+    channel = open_channel(address, ca_file, cert_file, key_file)
+    connection = Connection(address, channel, token, timeout)
+    try:
+        # A wrong address should fail sooner than a server that was there and may come back.
+        connection.patience = _CONNECT_SECONDS
+        RemoteBackend(connection).ask()
+        connection.patience = RECONNECT_SECONDS
+    except BaseException:
+        connection.close()
+        raise
+    return Client(connection)

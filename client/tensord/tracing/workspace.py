@@ -1,0 +1,287 @@
+"""The device behind a session: it runs lazy tensors and programs there.
+
+A lazy read must see its variable as it was before any later write through this session. So a step
+pins the reads that outlive it: the server keeps their tensors, and they become ordinary values.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tensord.array.expr import HOST, READ, VALUE, Expr, mixing_error, value
+from tensord.array.tensor import Tensor
+from tensord.array.variants import UNSET, Value, flatten, unflatten
+from tensord.ir.dtypes import HostArray
+from tensord.ir.errors import DeadlineExceededError, Error, StaleError, UnavailableError
+from tensord.ir.graph import Node, Program
+from tensord.ir.types import Name, Type, leaves
+from tensord.tracing.backend import SMALL_BYTES, Backend, Call, Handle, HostValue, Pin, Shared
+from tensord.tracing.scope import (
+    Scope,
+    accumulated,
+    takes_variable_dtype,
+    uninitialized,
+    variable_value,
+)
+from tensord.tracing.tracer import Effects, Trace, Tracer
+
+# How often a step is traced again while other clients keep changing the variables' types.
+MAX_ATTEMPTS = 100
+
+OPEN: "weakref.WeakSet[Workspace]" = weakref.WeakSet()
+
+
+class Workspace(Scope):
+    def __init__(self, session: Any, backend: Backend) -> None:
+        super().__init__(session)
+        self.backend = backend
+        self.tracer = Tracer(self)
+        # Held from tracing a step until its expressions are resolved.
+        self.lock = threading.RLock()
+        self._reads: dict[Name, weakref.WeakSet[Expr]] = {}
+        # Variables that were read but have no tensor, so that no expression records the read.
+        self._read_empty: dict[Name, Type] = {}
+        OPEN.add(self)
+
+    @property
+    def types(self) -> dict[Name, Type]:
+        if (types := self.backend.types) is None:
+            types = self.backend.types = self.backend.list_variables()
+        return types
+
+    # Variables
+
+    def read(self, name: Name) -> Value:
+        type_ = self.types.get(name)
+        if type_ is None or _is_empty(type_):
+            if not self.contains(name):
+                raise uninitialized(name)
+            type_ = self.types[name]
+        return self._read_as(name, type_)
+
+    def _read_as(self, name: Name, type_: Type) -> Value:
+        exprs = self._new_reads(name, type_)
+        with self.lock:
+            if name not in self._reads:
+                self._reads[name] = weakref.WeakSet()
+            self._reads[name].update(exprs)
+            if not exprs:
+                self._read_empty[name] = type_
+        return variable_value(name, type_, exprs)
+
+    def read_now(self, name: Name) -> Value:
+        type_, arrays = self.backend.read_variable(name)
+        pairs = zip(leaves(type_), arrays, strict=True)
+        return unflatten(type_, (Tensor(value(leaf, self, array)) for leaf, array in pairs))
+
+    def contains(self, name: Name) -> bool:
+        found = self.backend.list_variables([name])
+        if found:
+            self.types.update(found)
+        else:
+            self.types.pop(name, None)
+        return bool(found)
+
+    def names(self) -> list[Name]:
+        self.backend.types = None
+        return list(self.types)
+
+    def write(self, values: Mapping[Name, Value], temporary: Expr | None = None) -> None:
+        adapting = [name for name, new in values.items() if takes_variable_dtype(new)]
+        self._write(lambda: values, adapting, temporary)
+
+    def setdefault(self, name: Name, default: Value) -> None:
+        if not self.contains(name):
+            self._write(lambda: {} if name in self.types else {name: default}, [name])
+
+    def accumulate(self, name: Name, addend: Value) -> None:
+        def total() -> dict[Name, Value]:
+            type_ = self.types.get(name)
+            return {name: accumulated(self._read_as(name, type_) if type_ else UNSET, addend)}
+
+        self._write(total, [name], rereads=True)
+
+    def _write(
+        self,
+        values: Callable[[], Mapping[Name, Value]],
+        depends_on: Sequence[Name],
+        temporary: Expr | None = None,
+        *,
+        rereads: bool = False,
+    ) -> None:
+        """Assigns `values()`, again if one of `depends_on` turns out not to be as it seemed."""
+        with self.lock:
+            for _ in range(MAX_ATTEMPTS):
+                seen = {name: self.types.get(name) for name in depends_on}
+                # The call blocks, so large arrays are sent from the caller's own memory.
+                writes = {
+                    name: flatten(new, self.types.get(name), copy=False)
+                    for name, new in values().items()
+                }
+                absent = tuple([name for name, type_ in seen.items() if type_ is None])
+                present = [(n, self._read_empty.pop(n)) for n in writes if n in self._read_empty]
+                try:
+                    self._step([], Effects(writes, (), absent, tuple(present)), temporary)
+                    return
+                except StaleError:
+                    watched = depends_on if rereads else absent
+                    if all(self.types.get(name) == seen[name] for name in watched):
+                        raise
+            raise StaleError(f"other clients changed {depends_on} during {MAX_ATTEMPTS} attempts")
+
+    def delete(self, names: Sequence[Name]) -> None:
+        with self.lock:
+            self._step([], Effects(deletes=tuple(names)))
+            for name in names:
+                self._read_empty.pop(name, None)
+
+    # Lazy tensors
+
+    def compute(self, exprs: Sequence[Expr]) -> None:
+        with self.lock:
+            if wanted := [e for e in dict.fromkeys(exprs) if e.op is not VALUE or not e.handle]:
+                self._step(wanted)
+
+    def compute_early(self, expr: Expr) -> None:
+        self.compute([expr])
+
+    def fetch(self, exprs: Sequence[Expr]) -> list[HostArray]:
+        with self.lock:
+            wanted = [expr for expr in dict.fromkeys(exprs) if expr.data is None]
+            arrays = (
+                dict(zip(wanted, self._step(wanted, fetch=True), strict=True)) if wanted else {}
+            )
+        return [_owned(expr, arrays.pop(expr, None), self) for expr in exprs]
+
+    def _step(
+        self,
+        wanted: Sequence[Expr],
+        effects: Effects = Effects(),  # noqa: B008 (it is immutable)
+        temporary: Expr | None = None,
+        *,
+        fetch: bool = False,
+    ) -> list[HostArray]:
+        trace = self.tracer.trace(wanted, effects, temporary)
+        fetched = len(wanted) if fetch else 0
+        keep = [
+            None if position < fetched and _needs_no_handle(expr) else self.new_handle(expr)
+            for position, expr in enumerate(trace.results)
+        ]
+        pins = self.pins(trace.program, trace)
+        arguments = [self.argument(expr) for expr in trace.arguments]
+        call = Call(trace.program, arguments, keep, range(fetched, len(keep)), [*pins.values()])
+        try:
+            arrays = self.call(call, pins)
+        except StaleError:
+            for argument in arguments:
+                if isinstance(argument, Shared):
+                    argument.backend.types = None
+            raise
+        for position, (expr, handle) in enumerate(zip(trace.results, keep, strict=True)):
+            data = expr.data
+            if position < fetched and arrays[position].nbytes <= SMALL_BYTES:
+                data = arrays[position]
+            if handle is None and expr.op is VALUE:
+                expr.data = data
+            else:
+                expr.resolve(self if handle else expr.device, data, handle)
+        return arrays
+
+    def new_handle(self, expr: Expr) -> Handle:
+        return Handle(self.backend, expr.type.nbytes)
+
+    def argument(self, expr: Expr) -> HostArray | Handle | Shared:
+        """What to send for a leaf."""
+        source = expr.device
+        if source is not self and source is not HOST:
+            if not isinstance(source, Workspace):
+                raise mixing_error(self, source)
+            if expr.data is not None or not self.backend.can_share(source.backend):
+                return Tensor(expr).numpy()
+            if expr.op is READ:
+                return Shared(source.backend, expr.source[0], expr.source[2])
+        if expr.op is VALUE and expr.handle is not None:
+            return expr.handle  # type: ignore[no-any-return]
+        assert expr.data is not None
+        return expr.data
+
+    # Programs
+
+    def has_reads_of(self, program: Program) -> bool:
+        """Whether the program changes a variable that has a lazy read pending."""
+        reads = self._reads
+        return bool(reads) and any(map(reads.get, (*program.writes, *program.deletes)))
+
+    def pins(self, program: Program, trace: Trace | None) -> dict[Expr, Pin]:
+        """The pins that the program needs, if it includes `trace`. Hold the lock."""
+        reads = self._reads_of((*program.writes, *program.deletes))
+        return self._pins_for(reads | (trace.reads if trace else {}))
+
+    def _reads_of(self, names: Iterable[Name]) -> dict[Expr, bool]:
+        return {read: True for name in names for read in self._reads.get(name, ())}
+
+    def _pins_for(self, reads: dict[Expr, bool]) -> dict[Expr, Pin]:
+        return {
+            read: Pin(read.source[0], read.source[2], self.new_handle(read))
+            for read, is_needed in reads.items()
+            if is_needed and read.op is READ
+        }
+
+    def call(self, call: Call, pins: dict[Expr, Pin]) -> list[HostArray]:
+        arrays: list[HostArray] = self._pinning(pins, self.backend.call, call)
+        self.assume_applied(call.program)
+        return arrays
+
+    def run_graph(
+        self, nodes: Sequence[Node], outputs: Sequence[int], inputs: Sequence[HostValue]
+    ) -> list[HostValue]:
+        """Runs a graph of named ops. Only the server will know which variables it writes."""
+        writes = any(node.op in ("assign_variable", "accumulate_variable") for node in nodes)
+        with self.lock:
+            pins = self._pins_for(self._reads_of(self._reads if writes else ()))
+            try:
+                run = self.backend.run_graph
+                return self._pinning(pins, run, nodes, outputs, inputs, [*pins.values()])  # type: ignore[no-any-return]
+            finally:
+                if writes:
+                    self.backend.types = None
+
+    def _pinning(self, pins: dict[Expr, Pin], send: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return send(*arguments)
+        except Error as error:
+            if not isinstance(error, UnavailableError | DeadlineExceededError):
+                pins = {}  # Nothing was written, so the reads can stay lazy.
+            raise
+        finally:
+            if pins:
+                self.assume_pinned(pins)
+
+    def assume_pinned(self, pins: dict[Expr, Pin]) -> None:
+        for read, pin in pins.items():
+            self._reads[pin.variable].discard(read)
+            read.resolve(self, None, pin.handle)
+
+    def assume_applied(self, program: Program) -> None:
+        if (types := self.backend.types) is not None:
+            for name in program.deletes:
+                types.pop(name, None)
+            types.update(program.writes)
+
+
+def _is_empty(type_: Type) -> bool:
+    return next(leaves(type_), None) is None
+
+
+def _needs_no_handle(fetched: Expr) -> bool:
+    return fetched.op is VALUE or fetched.type.nbytes <= SMALL_BYTES
+
+
+def _owned(expr: Expr, downloaded: HostArray | None, device: Workspace) -> HostArray:
+    """An array that the caller may change: a large download as it is, or else a copy."""
+    if expr.data is not None:
+        return expr.data.copy()
+    if downloaded is None:  # The expression was asked for twice.
+        return device.fetch([expr])[0]
+    return downloaded if downloaded.flags.writeable else downloaded.copy()
