@@ -1,0 +1,39 @@
+"""`tensord health`. It is the container's health check, so it loads neither NumPy nor JAX."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from tensord_server.cli.options import CaFile, CertFile, KeyFile
+
+
+def health(
+    address: Annotated[
+        str | None,
+        typer.Argument(envvar="TENSORD_ADDRESS", show_default="localhost, at TENSORD_PORT or 7470"),
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="In seconds.")] = 3.0,
+    ca_file: CaFile = None,
+    cert_file: CertFile = None,
+    key_file: KeyFile = None,
+) -> None:
+    """Exit with 0 if the server is serving."""
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    address = address or f"localhost:{os.environ.get('TENSORD_PORT') or 7470}"
+    pems = [path.read_bytes() if path else None for path in (ca_file, key_file, cert_file)]
+    if any(pems):
+        channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems))
+    else:
+        channel = grpc.insecure_channel(address)
+    try:
+        with channel:
+            stub: Any = health_pb2_grpc.HealthStub(channel)
+            status = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout).status
+    except grpc.RpcError as error:
+        sys.exit(f"tensord: cannot reach {address}: {error.details()}")
+    print(health_pb2.HealthCheckResponse.ServingStatus.Name(status))
+    sys.exit(status != health_pb2.HealthCheckResponse.SERVING)

@@ -1,0 +1,50 @@
+"""What the commands that call a server have in common."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    import tensord
+
+
+def _pem(name: str, help: str) -> Any:
+    return typer.Option(envvar=f"TENSORD_{name}", help=help, exists=True, dir_okay=False)
+
+
+Address = Annotated[str, typer.Option(envvar="TENSORD_ADDRESS", help="host:port or unix:PATH.")]
+CaFile = Annotated[Path | None, _pem("CA_FILE", "Use TLS, and trust this authority.")]
+CertFile = Annotated[Path | None, _pem("CERT_FILE", "A client certificate.")]
+KeyFile = Annotated[Path | None, _pem("KEY_FILE", "Its private key.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON rather than a table.")]
+
+DEFAULT_ADDRESS = "localhost:7470"
+
+
+@contextlib.contextmanager
+def connected(address: str) -> "Iterator[tensord.Client]":
+    """A client whose errors end the command with their message.
+
+    The token and TLS files come from the environment, which keeps them out of `ps`.
+    """
+    import os
+
+    import tensord
+
+    files = {
+        k: os.environ.get(f"TENSORD_{k.upper()}") for k in ("ca_file", "cert_file", "key_file")
+    }
+    try:
+        with tensord.connect(address, timeout=3600, **files) as client:
+            yield client
+    except (tensord.Error, OSError) as error:
+        sys.exit(f"tensord: {printable(str(error))}")
+
+
+def printable(text: str) -> str:
+    """Names come from clients, so they must not reach a terminal as control codes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

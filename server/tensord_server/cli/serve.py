@@ -1,0 +1,98 @@
+"""`tensord serve`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensord_server.cli import machine
+
+# The rest is for the runtime itself, for messages in flight and for compiles.
+_MEMORY_SHARE = 0.75
+
+
+def _option(name: str, help: str, **settings: Any) -> Any:
+    flag = "--" + name.replace("_", "-")
+    return typer.Option(flag, envvar=f"TENSORD_{name.upper()}", help=help, **settings)
+
+
+def _file(name: str, help: str) -> Any:
+    return _option(name, help, exists=True, dir_okay=False)
+
+
+def _size(text: str) -> int:
+    try:
+        return machine.parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def serve(
+    host: Annotated[str, _option("host", "An address to listen on, or unix:PATH.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "For gRPC. 0 picks a free one.", min=0, max=65535)] = 7470,
+    http_port: Annotated[
+        int, _option("http_port", "For /healthz and /readyz.", min=0, max=65535)
+    ] = 7471,
+    data: Annotated[
+        Path | None,
+        _option("data", "The folder for all it keeps.", show_default="the user's data folder"),
+    ] = None,
+    max_memory: Annotated[
+        int | None,
+        _option(
+            "max_memory",
+            "For tensors and running steps, such as 8GiB.",
+            parser=_size,
+            metavar="SIZE",
+            show_default="3/4 of the machine's or container's",
+        ),
+    ] = None,
+    max_sessions: Annotated[int, _option("max_sessions", "At one time.", min=1)] = 100_000,
+    cache_entries: Annotated[int, _option("cache_entries", "In the compile cache.", min=1)] = 1024,
+    token_file: Annotated[Path | None, _file("token_file", "Accept only these tokens.")] = None,
+    no_auth: Annotated[bool, _option("no_auth", "Serve other machines without tokens.")] = False,
+    tls_cert: Annotated[Path | None, _file("tls_cert", "A PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _file("tls_key", "Its PEM private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _file("tls_client_ca", "Require client certificates from this authority.")
+    ] = None,
+    supervised: Annotated[
+        bool, typer.Option(hidden=True, help="Print the address, and stop when stdin closes.")
+    ] = False,
+) -> None:
+    """Start the server."""
+    cpus = machine.cpus()
+    # The libraries read these as they load. Left alone, each sizes its pool by the host's cores
+    # rather than the container's, and OpenBLAS's idle threads spin on cores that gRPC needs.
+    for name in ("OPENBLAS_NUM_THREADS", "PJRT_NPROC"):
+        os.environ.setdefault(name, str(cpus))
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+    import platformdirs
+
+    from tensord.ir.errors import Error
+    from tensord_server.cli.process import run_until_stopped
+    from tensord_server.rpc.server import Settings
+
+    settings = Settings(
+        host=host,
+        port=port,
+        http_port=http_port,
+        data=data or platformdirs.user_data_path("tensord"),
+        max_memory=max_memory or int(machine.memory() * _MEMORY_SHARE),
+        max_sessions=max_sessions,
+        cache_entries=cache_entries,
+        cpus=cpus,
+        token_file=token_file,
+        no_auth=no_auth,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+    )
+    try:
+        run_until_stopped(settings, supervised=supervised)
+    except (Error, OSError) as error:
+        sys.exit(f"tensord: {error}")

@@ -1,0 +1,147 @@
+"""The compile cache: which signatures have an executable, and when one is worth making.
+
+Only the event loop touches it, so it needs no lock. Compiles run in threads of their own, where no
+other program's step waits behind them.
+"""
+
+import asyncio
+import collections
+import logging
+import time
+from collections import Counter, OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import cachetools
+
+from tensord.ir.errors import Error
+from tensord_server.engine.compiled import Compiled, Layout
+from tensord_server.engine.disk import DiskCache
+from tensord_server.engine.plan import Plan
+from tensord_server.engine.signature import Signature
+from tensord_server.engine.trial import Trial
+
+# XLA's time grows faster than the graph: at this size it can take minutes.
+MAX_COMPILED_NODES = 20_000
+
+# A family that compiled this many times within the window keeps changing shape. Its signatures
+# then compile only once they have settled.
+_CHURN_COMPILES = 8
+_CHURN_SECONDS = 60.0
+_SETTLED_CALLS = 32
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Entry:
+    signature: Signature
+    tenant: str
+    miss: str
+    hits: int = 0
+    compiling: asyncio.Future[None] | None = None
+    compiled: Compiled | None = None
+    failure: str | None = None
+    compile_seconds: float = 0.0
+    from_disk: bool = False
+    trial: Trial = field(default_factory=Trial)
+
+    @property
+    def tier(self) -> str:
+        if self.failure is not None:
+            return "failed"
+        if self.compiled is None:
+            return "interpreter" if self.compiling is None else "compiling"
+        return "trial" if self.trial.is_running else self.trial.favourite
+
+
+@dataclass
+class _Family:
+    latest: Signature
+    compiled_at: collections.deque[float] = field(
+        default_factory=lambda: collections.deque(maxlen=_CHURN_COMPILES)
+    )
+
+    @property
+    def is_churning(self) -> bool:
+        times = self.compiled_at
+        return len(times) == _CHURN_COMPILES and time.monotonic() - times[0] < _CHURN_SECONDS
+
+
+class CompileCache:
+    def __init__(self, max_entries: int, disk: DiskCache | None, threads: int) -> None:
+        self._max_entries, self._disk = max_entries, disk
+        # Least recently used first.
+        self.entries: OrderedDict[str, Entry] = OrderedDict()
+        self._families: cachetools.LRUCache[str, _Family] = cachetools.LRUCache(
+            max(max_entries, 1024)
+        )
+        self.counters: Counter[str] = Counter()
+        self._awaited = ThreadPoolExecutor(threads, "compile")
+        self._background = ThreadPoolExecutor(1, "background-compile")
+
+    def lookup(self, signature: Signature, tenant: str) -> Entry:
+        if (entry := self.entries.get(signature.key)) is not None:
+            self.entries.move_to_end(signature.key)
+            entry.hits += 1
+            self.counters["cache_hits"] += 1
+            return entry
+        family = self._families.get(signature.family)
+        miss = signature.difference_from(family.latest) if family else "a new program"
+        self._family(signature).latest = signature
+        entry = self.entries[signature.key] = Entry(signature, tenant, miss)
+        if len(self.entries) > self._max_entries:
+            self.entries.popitem(last=False)
+            self.counters["evictions"] += 1
+        return entry
+
+    def _family(self, signature: Signature) -> _Family:
+        return self._families.setdefault(signature.family, _Family(signature))
+
+    def compile_if_recurring(self, entry: Entry, plan: Plan, counters: Counter[str]) -> None:
+        if entry.hits and entry.compiling is None:
+            family = self._family(entry.signature)
+            if entry.hits >= _SETTLED_CALLS or not family.is_churning:
+                family.compiled_at.append(time.monotonic())
+                self.compile(entry, plan, counters, background=True)
+
+    def compile(
+        self, entry: Entry, plan: Plan, counters: Counter[str], *, background: bool = False
+    ) -> asyncio.Future[None]:
+        """Starts the entry's one compile, unless it has started. `counters` are the caller's."""
+        if entry.compiling is None:
+            entry.compiling = asyncio.ensure_future(
+                self._compile(entry, plan, counters, background)
+            )
+        return entry.compiling
+
+    async def _compile(
+        self, entry: Entry, plan: Plan, counters: Counter[str], background: bool
+    ) -> None:
+        pool = self._background if background else self._awaited
+        try:
+            built = await asyncio.wrap_future(pool.submit(self._build, entry.signature.key, plan))
+        except Exception as error:
+            _log.warning("cannot compile %r: %r", entry.signature.name, error)
+            entry.failure = str(error) if isinstance(error, Error) else "XLA refused it"
+            self.counters["failed_compiles"] += 1
+            return
+        entry.compiled, entry.from_disk, entry.compile_seconds = built
+        for tally in (self.counters, counters):
+            tally["disk_hits" if entry.from_disk else "compiles"] += 1
+
+    def _build(self, key: str, plan: Plan) -> tuple[Compiled, bool, float]:
+        if (nodes := len(plan.graph.nodes)) > MAX_COMPILED_NODES:
+            raise Error(f"its {nodes} nodes are above the limit of {MAX_COMPILED_NODES}")
+        start = time.perf_counter()
+        layout = Layout(plan)
+        stored = self._disk.load(key) if self._disk else None
+        executable = stored or layout.compile()
+        seconds = time.perf_counter() - start
+        if self._disk and stored is None:
+            self._disk.save(key, executable)
+        return Compiled(layout, executable), stored is not None, seconds
+
+    def close(self) -> None:
+        for pool in (self._awaited, self._background):
+            pool.shutdown(wait=False, cancel_futures=True)

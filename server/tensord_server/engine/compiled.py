@@ -1,0 +1,180 @@
+"""The XLA tier. Variables are donated, so a step updates them in place.
+
+A step that fails must write nothing, but an executable can neither raise nor give back what was
+donated. So a range check runs beforehand on the host when its operand is cheap and exact to compute
+there. A program with any other check reports the outcome as a result. It donates only the
+variables that it patches after all checks are known, and it drops those patches on failure.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tensord.ir import dtypes
+from tensord.ir.graph import Graph, Node
+from tensord.ir.indexing import Key
+from tensord_server.engine.evaluator import CONTEXT, Evaluator
+from tensord_server.engine.interpreter import numpy_evaluator
+from tensord_server.engine.kernels import KERNELS, Array, Kernel, kernel_for, range_error
+from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.plan import Plan
+from tensord_server.engine.rewrite import subgraph
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_default_matmul_precision", "highest")
+# A step needs its results before it can commit, so a hop to XLA's own thread only adds time.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+_COMPILER_OPTIONS: dict[str, Any] = {
+    # The algebraic simplifier turns `x / 41` into a multiplication and `NaN * mask` into 0.
+    "xla_disable_hlo_passes": "algsimp",
+    # Else a cast to a narrower float and back is dropped.
+    "xla_allow_excess_precision": False,
+}
+# The most that computing a checked operand a second time on the host may cost, in bytes touched.
+_HOST_CHECK_COST = 1 << 18
+_NODE_COST = 1 << 12
+
+# For each check so far, whether it failed and for which element.
+_Outcomes = list[tuple[Array, Array]]
+
+
+class Layout:
+    """How a plan's checks and donations are arranged around its executable."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        graph, first = plan.graph, len(plan.graph.inputs)
+        checks = [v for v, node in enumerate(graph.nodes, first) if node.op == "check_range"]
+        costs = _host_costs(graph) if checks else []
+        self.early = [value for value in checks if costs[value] <= _HOST_CHECK_COST]
+        self.late = [value for value in checks if costs[value] > _HOST_CHECK_COST]
+        self.before_checks = graph.ancestors(self.late)
+        self.donated, self.guarded = plan.replaced, set[int]()
+        if self.late:
+            chains = {i: c for i, c in plan.patches.items() if self.before_checks.isdisjoint(c)}
+            self.donated = sorted(chains)
+            self.guarded = {value for chain in chains.values() for value in chain}
+        self.read = [i for i in plan.used if i not in self.donated]
+        # The executable's outputs, with those that take a donation first.
+        leading = [plan.replaced.index(i) for i in self.donated]
+        self.order = leading + sorted(set(range(len(graph.outputs))) - set(leading))
+
+    def compile(self) -> jax.stages.Compiled:
+        graph = self.plan.graph
+        values = range(len(graph.inputs), len(graph.types))
+        evaluate = Evaluator(
+            graph, self._bind, sorted(values, key=lambda v: v not in self.before_checks)
+        )
+        inputs = self.donated + self.read
+
+        def program(*given: Array) -> list[Array]:
+            by_number = dict(zip(inputs, given, strict=True))
+            outcomes: _Outcomes = []
+            results = evaluate([by_number.get(i) for i in range(len(graph.inputs))], outcomes)
+            report = [jnp.stack([jnp.stack(pair) for pair in outcomes])] if outcomes else []
+            return [results[position] for position in self.order] + report
+
+        specs = [jax.ShapeDtypeStruct(graph.inputs[i].shape, graph.inputs[i].dtype) for i in inputs]
+        jitted = jax.jit(program, donate_argnums=range(len(self.donated)), keep_unused=True)
+        return jitted.lower(*specs).compile(_COMPILER_OPTIONS)
+
+    def _bind(self, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
+        if value in self.guarded or (node.op == "check_range" and value in self.late):
+            kernel: Kernel = _guarded_scatter if node.op == "scatter" else _noting_check
+            return functools.partial(kernel, **dict(node.attributes)), (CONTEXT, *node.inputs)
+        return kernel_for(node, jnp), node.inputs
+
+
+class Compiled:
+    def __init__(self, layout: Layout, executable: jax.stages.Compiled) -> None:
+        graph, first = layout.plan.graph, len(layout.plan.graph.inputs)
+        self.donated, self._read, self._order = layout.donated, layout.read, layout.order
+        self._executable = executable
+        self._types = layout.plan.output_types
+        early = subgraph(graph, layout.early)
+        self._check_early = numpy_evaluator(early) if layout.early else None
+        self._checked = {i for node in early.nodes for i in node.inputs if i < first}
+        self._late = [
+            (dict(graph.nodes[value - first].attributes)["message"], graph.types[value].dtype)
+            for value in layout.late
+        ]
+        # XLA's own figure is a lower bound too, but sometimes the higher one.
+        analysis: Any = executable.memory_analysis()
+        fresh = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+        self.peak_bytes: int = max(layout.plan.peak_bytes, analysis.temp_size_in_bytes + fresh)
+
+    def run(self, inputs: Sequence[Buffer], memory: Memory) -> list[Buffer]:
+        """The graph's outputs. On success, the donated inputs that were exclusive are spent."""
+        if self._check_early is not None:
+            with np.errstate(all="ignore"):
+                checked = self._checked
+                self._check_early(
+                    [x.host() if i in checked else None for i, x in enumerate(inputs)]
+                )
+        donations = [inputs[i].for_donation() for i in self.donated]
+        try:
+            results = self._executable(*donations, *[inputs[i].for_xla() for i in self._read])
+            results[0].block_until_ready()
+        except BaseException:
+            for i in self.donated:
+                inputs[i].forget_if_consumed()
+            raise
+        if self._late:
+            report = np.asarray(results.pop())
+            for (failed, culprit), (message, dtype) in zip(report, self._late, strict=True):
+                if failed:
+                    for i, donation, unchanged in zip(
+                        self.donated, donations, results, strict=False
+                    ):
+                        if donation is inputs[i].storage.array:
+                            inputs[i].storage.array = unchanged
+                    raise range_error(message, culprit.astype(dtype))
+        outputs: list[Any] = [None] * len(results)
+        for position, result in zip(self._order, results, strict=True):
+            outputs[position] = Buffer.of(self._types[position], result, memory)
+        return outputs
+
+
+def _host_costs(graph: Graph) -> list[float]:
+    """What each value costs on the host. Floats may round differently there, so they can't."""
+    costs: list[float] = [0] * len(graph.inputs)
+    for value, (op, operands, _) in enumerate(graph.nodes, len(graph.inputs)):
+        cost = sum(costs[i] for i in operands)
+        if op != "check_range":
+            touched = [value, *(operands[1:] if op == "gather" else operands)]
+            cost += _NODE_COST + sum(graph.sizes[i] for i in touched)
+        is_exact = all(dtypes.KINDS[graph.types[i].dtype] in "biu" for i in (value, *operands))
+        costs.append(min(cost, 2 * _HOST_CHECK_COST) if is_exact else 2 * _HOST_CHECK_COST)
+    return costs
+
+
+def _noting_check(outcomes: _Outcomes, x: Array, *, low: int, high: int, message: str) -> Array:
+    least, greatest = dtypes.integer_range(x.dtype)
+    flat = x.reshape(-1)
+    bad = jnp.full(flat.shape, low > greatest or high < least)
+    for bound, is_past in ((low, jnp.less), (high, jnp.greater)):
+        if least <= bound <= greatest:
+            bad |= is_past(flat, np.array(bound, x.dtype))
+    culprit = flat[jnp.argmax(bad)] if flat.size else jnp.zeros((), x.dtype)
+    outcomes.append((bad.any().astype(dtypes.int64), culprit.astype(dtypes.int64)))
+    return x
+
+
+def _guarded_scatter(
+    outcomes: _Outcomes, x: Array, updates: Array, *indices: Array, key: Key, mode: str
+) -> Array:
+    failed = jnp.stack([flag for flag, _ in outcomes]).any()
+    gather, scatter = KERNELS["gather"], KERNELS["scatter"]
+    if indices:
+        # A scatter drops what is out of range.
+        moved = [jnp.where(failed, max(x.shape), index.astype(dtypes.int64)) for index in indices]
+        return scatter(jnp, x, updates, *moved, key=key, mode=mode)
+    old = gather(jnp, x, key=key)
+    new = jnp.where(failed, old, scatter(jnp, old, updates, key=(), mode=mode))
+    return scatter(jnp, x, new, key=key, mode="set")

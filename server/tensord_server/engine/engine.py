@@ -1,0 +1,144 @@
+"""Runs a step: picks its tier, admits its memory, and keeps slow work off the event loop."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+
+from tensord.ir.errors import FailedPreconditionError, ResourceExhaustedError
+from tensord.ir.graph import Program
+from tensord_server.engine.cache import CompileCache, Entry
+from tensord_server.engine.compiled import Compiled
+from tensord_server.engine.interpreter import Interpreted
+from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.plan import Plan
+from tensord_server.engine.signature import Signature, signature_of
+from tensord_server.engine.trial import Tier
+
+T = TypeVar("T")
+
+MODES = ("auto", "strict", "never")
+
+# A hop to a worker thread and back costs about 0.1 ms, so steps known to be quick stay on the loop.
+_QUICK_SECONDS = 0.001
+_QUICK_WORK = 500_000
+_QUICK_COPY_BYTES = 1 << 20
+
+
+class Runnable:
+    """A program made ready to run, any number of times and in any session of its tenant."""
+
+    def __init__(self, program: Program, tenant: str) -> None:
+        self.program, self.tenant = program, tenant
+        self.plan = plan = Plan(program)
+        self.interpreted = Interpreted(plan)
+        self.large_inputs = [i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES]
+        # How long each tier took last time.
+        self.seconds: dict[Tier, float] = {
+            "interpreter": 0.0 if plan.work <= _QUICK_WORK else _QUICK_SECONDS,
+            "compiled": _QUICK_SECONDS,
+        }
+
+    @cached_property
+    def signature(self) -> Signature:
+        return signature_of(self.plan, self.tenant)
+
+
+class Engine:
+    def __init__(self, memory: Memory, cache: CompileCache, threads: int) -> None:
+        self.memory, self.cache = memory, cache
+        self._workers = ThreadPoolExecutor(threads, "step")
+
+    def in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._workers.submit(work, *arguments))
+
+    async def run(
+        self, runnable: Runnable, inputs: Sequence[Buffer], mode: str, counters: Counter[str]
+    ) -> list[Buffer]:
+        """The program's outputs. The caller must then replace the variables that it writes.
+
+        `inputs` must hold those variables' own buffers, not shares, for a write to be in place.
+        """
+        plan = runnable.plan
+        first = len(inputs)
+        # Share before running: an input that is also an output must not be overwritten.
+        moved = {i: inputs[i].share() for i in plan.sources if i < first}
+        if not plan.output_types:
+            return [moved[i].share() for i in plan.sources]
+
+        entry = compiled = None
+        if mode != "never" and not plan.has_strings:
+            # Before XLA sees the shapes: it aborts the process for some that are too large.
+            self.memory.check(plan.peak_bytes, plan)
+            entry = self.cache.lookup(runnable.signature, runnable.tenant)
+            if mode == "strict":
+                compiled = entry.compiled or await self._wait_for_compile(entry, plan, counters)
+            elif entry.compiled is None:
+                self.cache.compile_if_recurring(entry, plan, counters)
+            elif entry.trial.next_tier() == "compiled":
+                compiled = entry.compiled
+
+        tier: Tier = "compiled" if compiled else "interpreter"
+        overwritten = compiled.donated if compiled else plan.patched_in_place
+        shared = [i for i in overwritten if not inputs[i].is_exclusive]
+        needed = (compiled or plan).peak_bytes + sum([inputs[i].storage.nbytes for i in shared])
+        is_quick = runnable.seconds[tier] < _QUICK_SECONDS and not any(
+            i in shared or (compiled and inputs[i].is_on_host) for i in runnable.large_inputs
+        )
+        self.memory.reserve(needed, plan)
+        try:
+            work = compiled or runnable.interpreted
+            if is_quick:
+                computed, seconds = self._timed(work, inputs)
+            else:
+                computed, seconds = await self.in_thread(self._timed, work, inputs)
+        finally:
+            self.memory.release(needed)
+
+        runnable.seconds[tier] = seconds
+        if entry is not None and mode == "auto":
+            entry.trial.record(tier, seconds)
+        counters["compiled_runs" if compiled else "interpreted_runs"] += 1
+        if plan.patches:
+            in_place = set(overwritten).intersection(plan.patched_in_place).difference(shared)
+            counters["copies"] += len(plan.patches) - len(in_place)
+        return [(moved[i] if i < first else computed[i - first]).share() for i in plan.sources]
+
+    def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """Runs a program that writes nothing, in the calling thread."""
+        plan = runnable.plan
+        self.memory.reserve(plan.peak_bytes, plan)
+        try:
+            values = [*inputs, *self._timed(runnable.interpreted, inputs)[0]]
+        finally:
+            self.memory.release(plan.peak_bytes)
+        return [values[i].share() for i in plan.sources]
+
+    async def _wait_for_compile(self, entry: Entry, plan: Plan, counters: Counter[str]) -> Compiled:
+        await self.cache.compile(entry, plan, counters)
+        if entry.compiled is None:
+            raise FailedPreconditionError(
+                f"cannot compile {entry.signature.name}: {entry.failure}; "
+                "in the mode 'auto' it would be interpreted"
+            )
+        return entry.compiled
+
+    def _timed(
+        self, tier: Compiled | Interpreted, inputs: Sequence[Buffer]
+    ) -> tuple[list[Buffer], float]:
+        start = time.perf_counter()
+        try:
+            return tier.run(inputs, self.memory), time.perf_counter() - start
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                raise ResourceExhaustedError("the machine ran out of memory for the step") from None
+            raise
+
+    def close(self) -> None:
+        self.cache.close()
+        self._workers.shutdown()

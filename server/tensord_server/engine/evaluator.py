@@ -1,0 +1,48 @@
+"""The one loop that evaluates a graph. With NumPy it interprets; under `jax.jit` it compiles."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tensord.ir.graph import Graph, Node
+from tensord_server.engine.kernels import Array, Kernel
+
+# As an operand's number: the run's `context`, for kernels that keep notes.
+CONTEXT = -1
+# Smaller values aren't worth the time that freeing them early takes.
+_FREE_BYTES = 4096
+
+
+class Step(NamedTuple):
+    result: int
+    kernel: Kernel
+    operands: tuple[int, ...]
+    # The values that nothing needs after this step.
+    dead: Sequence[int]
+
+
+class Evaluator:
+    def __init__(
+        self,
+        graph: Graph,
+        bind: Callable[[int, Node], tuple[Kernel, tuple[int, ...]]],
+        order: Iterable[int] | None = None,
+    ) -> None:
+        """`bind` gives each node's kernel and operands. By default, `order` is the graph's."""
+        first = len(graph.inputs)
+        self._outputs, self._blanks = graph.outputs, [None] * len(graph.nodes)
+        self._steps: list[Step] = []
+        needed = set(graph.outputs)
+        for value in reversed([*(range(first, len(graph.types)) if order is None else order)]):
+            node = graph.nodes[value - first]
+            dead = [i for i in node.inputs if i not in needed and graph.sizes[i] > _FREE_BYTES]
+            needed.update(node.inputs)
+            self._steps.append(Step(value, *bind(value, node), dead))
+        self._steps.reverse()
+
+    def __call__(self, arguments: Sequence[Array], context: Any = None) -> list[Array]:
+        values = [*arguments, *self._blanks, context]
+        for result, kernel, operands, dead in self._steps:
+            values[result] = kernel(*[values[i] for i in operands])
+            for i in dead:
+                values[i] = None
+        return [values[i] for i in self._outputs]

@@ -1,0 +1,152 @@
+"""The server's memory budget, and the buffers that draw on it.
+
+A buffer may be changed in place only while it is the one owner of its array. So whatever keeps a
+tensor (a variable, a handle, a reply being sent) keeps a `share()` of its own, and forks cost
+nothing until they write.
+
+Counts change in finalizers, where no lock is safe to take. They rely on the GIL, which does not
+switch threads within `+=` on an integer attribute.
+"""
+
+import ctypes
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensord.ir.dtypes import HostArray
+from tensord.ir.errors import DataLossError, ResourceExhaustedError
+from tensord.ir.types import TensorType
+
+# Up to this size, copying an array between NumPy and XLA is cheaper than moving it for good.
+_TINY_BYTES = 16 << 10
+
+
+def format_bytes(size: float) -> str:
+    size = min(size, 1e300)  # A product of dimensions can be too large for a float.
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} EiB"
+
+
+class Memory:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+
+    def reserve(self, size: int, purpose: object) -> None:
+        """Takes from the budget, or raises. Give it back with `release`."""
+        self.used += size
+        if self.used > self.limit and size:
+            self.used -= size
+            free = max(self.limit - self.used, 0)
+            raise ResourceExhaustedError(
+                f"{purpose} needs {format_bytes(size)} of memory, but "
+                f"{format_bytes(free)} of the server's {format_bytes(self.limit)} is free"
+            )
+
+    def release(self, size: int) -> None:
+        self.used -= size
+
+    def check(self, size: int, purpose: object) -> None:
+        """Raises unless this much is free."""
+        self.reserve(size, purpose)
+        self.release(size)
+
+
+class Storage:
+    __slots__ = ("array", "memory", "nbytes", "owners")
+
+    def __init__(self, array: Any, nbytes: int, memory: Memory) -> None:
+        # A NumPy array or a JAX one: whichever the tier that last needed it can use in place.
+        self.array = array
+        self.nbytes, self.memory, self.owners = nbytes, memory, 0
+        memory.used += nbytes
+
+    def __del__(self) -> None:
+        self.memory.used -= self.nbytes
+
+
+class Buffer:
+    """One owner's hold on a tensor."""
+
+    __slots__ = ("storage", "type")
+
+    def __init__(self, type_: TensorType, storage: Storage) -> None:
+        self.type, self.storage = type_, storage
+        storage.owners += 1
+
+    def __del__(self) -> None:
+        self.storage.owners -= 1
+
+    @classmethod
+    def of(cls, type_: TensorType, array: Any, memory: Memory) -> "Buffer":
+        """Takes over an array, whose memory has been admitted already."""
+        nbytes = type_.nbytes
+        if type_.dtype.hasobject:
+            # The type doesn't tell how long strings are, so they are admitted only now.
+            nbytes += sum(map(sys.getsizeof, array.flat))
+            memory.check(nbytes, type_)
+        return cls(type_, Storage(array, nbytes, memory))
+
+    def share(self) -> "Buffer":
+        return Buffer(self.type, self.storage)
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self.storage.owners == 1
+
+    @property
+    def is_on_host(self) -> bool:
+        return type(self.storage.array) is np.ndarray
+
+    def host(self) -> HostArray:
+        """The array, to read for as long as this buffer lives. It is not copied."""
+        array = self.storage.array
+        if type(array) is np.ndarray:
+            return array
+        return np.asarray(self._surviving(array))
+
+    def writable(self) -> HostArray:
+        """The array, to change in place. Only for an exclusive buffer."""
+        array = self.storage.array
+        if type(array) is not np.ndarray:
+            if self.storage.nbytes > _TINY_BYTES:
+                # JAX offers only read-only views. But nobody else can see this memory, and a copy
+                # would make a table cost its whole size each time the other tier patches it.
+                address = self._surviving(array).unsafe_buffer_pointer()
+                data = (ctypes.c_byte * self.storage.nbytes).from_address(address)
+                return np.ndarray(self.type.shape, self.type.dtype, memoryview(data))
+        elif array.flags.writeable:
+            return array
+        copy = self.storage.array = self.host().copy()
+        return copy
+
+    def for_xla(self) -> Any:
+        """The array, as an executable's argument that is only read."""
+        array = self.storage.array
+        if type(array) is np.ndarray and self.storage.nbytes > _TINY_BYTES:
+            # This aliases an aligned array, and copies any other once rather than at each call.
+            array = self.storage.array = jax.device_put(array)
+        return array if array is not None else self._surviving(array)
+
+    def for_donation(self) -> Any:
+        """The array, as an argument that the executable consumes if this is its only owner."""
+        # XLA never writes to a NumPy array: it copies one that is donated.
+        return self._surviving(self.storage.array) if self.is_exclusive else self.host()
+
+    def forget_if_consumed(self) -> None:
+        """Call after a failed run, which may have taken the array all the same."""
+        if isinstance(self.storage.array, jax.Array) and self.storage.array.is_deleted():
+            self.storage.array = None
+
+    def _surviving(self, array: Any) -> Any:
+        if array is None:
+            raise DataLossError(
+                f"a variable of type {self.type} was lost when an earlier step ran out of memory "
+                "midway; assign it again"
+            )
+        return array

@@ -1,0 +1,1 @@
+"""gRPC and HTTP. This layer only translates."""

@@ -1,0 +1,169 @@
+"""Applies a stream's commands in order, each at most once."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import cachetools
+
+from tensord.ir.errors import Error, FailedPreconditionError, NotFoundError, StaleError
+from tensord.ir.types import parse_name
+from tensord.v1 import runtime_pb2 as pb
+from tensord.wire.errors import encode_error
+from tensord.wire.framing import Packet
+from tensord.wire.values import encode_types
+from tensord_server.engine.engine import Engine
+from tensord_server.rpc.actions import Actions, Context
+from tensord_server.rpc.calls import Call, Definition
+from tensord_server.rpc.failures import public_error
+from tensord_server.sessions.registry import Registry, check_mode
+from tensord_server.sessions.session import Session, Visitor
+
+Deliver: TypeAlias = Callable[[Packet], None]
+
+_REMEMBERED_CHAINS = 16
+
+
+class Commands:
+    def __init__(self, actions: Actions, registry: Registry, engine: Engine) -> None:
+        self._actions, self._registry, self._engine = actions, registry, engine
+        # Creating and deleting have no session to keep their replies in.
+        self._created: cachetools.LRUCache[tuple[str, int], asyncio.Future[Packet]] = (
+            cachetools.LRUCache(1024)
+        )
+        self._deleted: cachetools.LRUCache[tuple[str, int], Packet] = cachetools.LRUCache(4096)
+
+    def submit(
+        self,
+        command: pb.Command,
+        context: Context,
+        definition: Definition | Error | None,
+        deliver: Deliver,
+    ) -> None:
+        """Calls `deliver` exactly once, maybe before returning.
+
+        `definition` is a call's program. An error in its place fails the command in its turn.
+        """
+        action = command.WhichOneof("action")
+        key = context.client, command.sequence
+        if action != "call" and (
+            perform := self._actions.for_server(action or "", command.session)
+        ):
+            task = self._created.get(key) or asyncio.ensure_future(
+                self._for_server(command, context, perform)
+            )
+            if action == "create_session":
+                self._created[key] = task
+            task.add_done_callback(lambda done: deliver(done.result()))
+        elif action is None and not command.session:
+            deliver(_packet(*_new_reply(command), context))
+        elif action == "delete_session" and key in self._deleted:
+            deliver(self._deleted[key])
+        else:
+            try:
+                session = self._registry.find(context.tenant, command.session)
+            except Error as error:
+                return deliver(_failure(command, error))
+            work: Call | Error | None = definition if isinstance(definition, Error) else None
+            if isinstance(definition, Definition):
+                try:
+                    work = Call(command.call, definition, context, self._registry)
+                except Error as error:
+                    work = error
+            session.queue.submit(self._job(command, action, context, session, work, deliver))
+        return None
+
+    async def _for_server(self, command: pb.Command, context: Context, perform: Any) -> Packet:
+        action = command.WhichOneof("action") or ""
+        message, reply = _new_reply(command)
+        try:
+            _set_response(reply, action, await perform(context, getattr(command, action)))
+        except Exception as error:
+            return _failure(command, public_error(error))
+        return _packet(message, reply, context)
+
+    async def _job(
+        self,
+        command: pb.Command,
+        action: str | None,
+        context: Context,
+        session: Session,
+        work: Call | Error | None,
+        deliver: Deliver,
+    ) -> None:
+        sequence = command.sequence
+        if session.fate is not None:
+            packet = self._deleted.get((context.client, sequence))
+            return deliver(packet or _failure(command, NotFoundError(session.fate)))
+        visitor = context.visitor = self._registry.visitor(session, context.client)
+        if sequence <= visitor.sequence:
+            used = FailedPreconditionError(f"sequence {sequence} is not above {visitor.sequence}")
+            return deliver(visitor.replies.get(sequence) or _failure(command, used))
+        try:
+            _prepare(command, session, visitor)
+            message, reply = _new_reply(command)
+            if isinstance(work, Error):
+                raise work
+            context.mode = check_mode(command.compile)
+            if context.release_upload is not None:
+                context.release_upload()
+            if work is not None:
+                await work.perform(self._engine, context, session, reply)
+            elif action is not None:
+                perform = getattr(self._actions, action)
+                _set_response(
+                    reply, action, await perform(context, session, getattr(command, action))
+                )
+            packet = _packet(message, reply, context)
+        except StaleError as error:
+            if command.chain and command.chain not in visitor.broken_chains:
+                visitor.broken_chains = (command.chain, *visitor.broken_chains[:_REMEMBERED_CHAINS])
+            listing = pb.ListVariablesResponse(variables=encode_types(session.types))
+            packet = _failure(command, error, list_variables=listing)
+        except Exception as error:
+            packet = _failure(command, public_error(error))
+        visitor.sequence, visitor.replies[sequence] = sequence, packet
+        if action == "delete_session":
+            self._deleted[context.client, sequence] = packet
+        session.last_used = time.monotonic()
+        return deliver(packet)
+
+
+def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
+    """Applies all of a command but its action."""
+    acknowledged, replies = command.acknowledged, visitor.replies
+    while replies and (oldest := next(iter(replies))) < acknowledged:
+        del replies[oldest]
+    for handle in command.release:
+        visitor.handles.pop(handle, None)
+    for pin in command.pins:
+        value = session.variables.get(parse_name(pin.variable))
+        if value is not None and pin.leaf < len(value.tensors):
+            visitor.handles[pin.handle] = value.tensors[pin.leaf].share()
+    if visitor.broken_chains and command.chain in visitor.broken_chains:
+        raise StaleError(
+            "it was submitted behind a call that failed because a variable's type changed"
+        )
+
+
+def _new_reply(command: pb.Command) -> tuple[pb.ExecuteResponse, pb.Reply]:
+    message = pb.ExecuteResponse()
+    return message, message.replies.add(sequence=command.sequence)
+
+
+def _set_response(reply: pb.Reply, action: str, response: Any) -> None:
+    getattr(reply, action).CopyFrom(response)
+    getattr(reply, action).SetInParent()
+
+
+def _packet(message: pb.ExecuteResponse, reply: pb.Reply, context: Context) -> Packet:
+    if context.attachments is None or not context.attachments.arrays:
+        return Packet(message.SerializeToString())
+    reply.attachments.extend(context.attachments.sizes)
+    return Packet(message.SerializeToString(), context.attachments.arrays, context.keeps)
+
+
+def _failure(command: pb.Command, error: Error, **response: Any) -> Packet:
+    reply = pb.Reply(sequence=command.sequence, error=encode_error(error), **response)
+    return Packet(pb.ExecuteResponse(replies=[reply]).SerializeToString())

@@ -1,0 +1,76 @@
+"""The unary calls of the Runtime service, each a thin way to one action."""
+
+import asyncio
+import re
+import time
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from tensord.ir.errors import InvalidArgumentError
+from tensord.v1 import runtime_pb2 as pb
+from tensord.wire.errors import encode_error
+from tensord_server.rpc.actions import Actions, Context
+from tensord_server.rpc.auth import Tokens
+from tensord_server.rpc.failures import public_error
+from tensord_server.sessions.registry import Registry
+from tensord_server.sessions.session import Session
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Runtime"]
+
+
+class UnaryCalls:
+    def __init__(self, actions: Actions, registry: Registry, tokens: Tokens) -> None:
+        self._actions, self._registry, self._tokens = actions, registry, tokens
+
+    def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
+        unary = [method for method in SERVICE.methods if not method.client_streaming]
+        return {method.name: self._handler(method) for method in unary}
+
+    def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+        action = re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower()
+        request_type = getattr(pb, method.input_type.name)
+
+        async def handle(data: bytes, rpc: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+            try:
+                context = Context(self._tokens.tenant_of(rpc.invocation_metadata() or ()))
+                response = await self._perform(action, context, parse(request_type, data))
+                return response.SerializeToString()
+            except Exception as exception:
+                error = public_error(exception)
+            return await rpc.abort(error.code, encode_error(error).message)
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _perform(self, action: str, context: Context, request: Any) -> asyncio.Future[Message]:
+        """Shielded, since the command must go on if its caller goes away."""
+        if server_action := self._actions.for_server(action, getattr(request, "session", "")):
+            return asyncio.shield(server_action(context, request))
+        session = self._registry.find(context.tenant, request.session)
+        future: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        session.queue.submit(self._job(action, context, session, request, future))
+        return future if future.done() else asyncio.shield(future)
+
+    async def _job(
+        self,
+        action: str,
+        context: Context,
+        session: Session,
+        request: Any,
+        future: asyncio.Future[Message],
+    ) -> None:
+        try:
+            session.check_alive()
+            future.set_result(await getattr(self._actions, action)(context, session, request))
+        except Exception as error:
+            future.set_exception(error)
+        session.last_used = time.monotonic()
+
+
+def parse(message_type: Any, data: bytes) -> Any:
+    try:
+        return message_type.FromString(data)
+    except DecodeError:
+        raise InvalidArgumentError(f"the message is not a valid {message_type.__name__}") from None

@@ -1,0 +1,1 @@
+"""Sessions: their lives, their variables, and the order of their transactions."""

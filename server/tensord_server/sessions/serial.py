@@ -1,0 +1,53 @@
+"""Runs a session's jobs one at a time, in the order that they arrived.
+
+A job belongs to the queue, not to the RPC that brought it, so a cancelled call cannot stop a step
+between its run and its commit. Jobs are coroutines but not tasks: one that never has to wait
+finishes inside `submit`, which spares a tiny step two turns of the event loop.
+"""
+
+import asyncio
+import collections
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeAlias
+
+# It may await only asyncio futures, and must handle its own errors.
+Job: TypeAlias = Coroutine[Any, Any, None]
+
+# How long a run of quick jobs may keep the event loop to itself.
+TURN_SECONDS = 0.005
+
+
+class SerialQueue:
+    __slots__ = ("_jobs",)
+
+    def __init__(self) -> None:
+        # The first is running. None while idle, since a deque is large and sessions are many.
+        self._jobs: collections.deque[Job] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._jobs is None
+
+    def submit(self, job: Job) -> None:
+        if self._jobs is not None:
+            self._jobs.append(job)
+            return
+        self._jobs = collections.deque((job,))
+        self._advance()
+
+    def _advance(self, _: object = None) -> None:
+        assert self._jobs is not None
+        deadline = time.monotonic() + TURN_SECONDS
+        while self._jobs:
+            try:
+                awaited: asyncio.Future[Any] = self._jobs[0].send(None)
+            except StopIteration:
+                del self._jobs[0]
+            else:
+                awaited.add_done_callback(self._advance)
+                return
+            if self._jobs and time.monotonic() > deadline:
+                asyncio.get_running_loop().call_soon(self._advance)
+                return
+        self._jobs = None
