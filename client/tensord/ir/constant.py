@@ -1,6 +1,7 @@
 """Tensors as bytes: the one encoding behind constants, the wire and the store."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +43,8 @@ def from_bytes(type_: TensorType, data: bytes | HostArray) -> HostArray:
     try:
         if dtype.hasobject:
             return _strings_from(type_, data).reshape(shape)
-        if len(data) == type_.nbytes:
-            if dtype == dtypes.bool_ and np.frombuffer(data, dtypes.uint8).max(initial=0) > 1:
+        if len(data) == math.prod(shape) * dtype.itemsize:
+            if dtype.kind == "b" and np.frombuffer(data, dtypes.uint8).max(initial=0) > 1:
                 raise ValueError("a bool must be the byte 0 or 1")
             return np.ndarray(shape, dtype, data)
     except ValueError as error:

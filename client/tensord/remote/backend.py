@@ -1,9 +1,12 @@
 """A session's commands as protobuf."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import Error, NotFoundError, StaleError
@@ -11,7 +14,7 @@ from tensord.ir.graph import Node
 from tensord.ir.types import Name, Type, spell
 from tensord.remote.connection import Connection
 from tensord.remote.request import Request, Traffic, definition_of
-from tensord.tracing.backend import SMALL_BYTES, Backend, Call, Handle, HostValue, Pin, Shared
+from tensord.tracing.backend import SMALL_BYTES, Backend, Call, Handle, HostValue, Pin
 from tensord.tracing.future import Future
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import values
@@ -28,7 +31,10 @@ class RemoteBackend:
     """With an empty `session`, it serves for the commands that concern none."""
 
     def __init__(self, connection: Connection, session: str = "", compile: str = "") -> None:
-        self.connection, self.session, self._compile = connection, session, compile
+        self.connection, self.session = connection, session
+        # Parsing this is quicker than building it for each command.
+        blank = pb.Command(session=session, compile=compile)
+        self._blank = pb.ExecuteRequest(commands=[blank]).SerializeToString()
         self.types: dict[Name, Type] | None = None
         self.traffic = Traffic()
         self.is_closed = False
@@ -115,13 +121,14 @@ class RemoteBackend:
     def _command(self, pins: Sequence[Pin], **fields: Any) -> tuple[pb.ExecuteRequest, pb.Command]:
         if self.is_closed:
             raise NotFoundError(f"session {self.session} is closed")
-        message = pb.ExecuteRequest()
-        command = message.commands.add(session=self.session, compile=self._compile, **fields)
-        try:
-            while self._released:
-                command.release.append(self._released.popleft())
-        except IndexError:
-            pass  # Another thread took the last one.
+        message = pb.ExecuteRequest.FromString(self._blank)
+        command = message.commands[0]
+        if fields:
+            command.MergeFrom(pb.Command(**fields))
+        if self._released:
+            with contextlib.suppress(IndexError):
+                while True:
+                    command.release.append(self._released.popleft())
         for name, leaf, handle in pins:
             command.pins.add(variable=spell(name), leaf=leaf, handle=handle.id)
         return message, command
@@ -134,17 +141,19 @@ class RemoteBackend:
         encoded = command.call
         encoded.program = request.definition.id
         attachments = Attachments()
-        add = encoded.arguments.add
-        for argument in call.arguments:
-            if isinstance(argument, Shared):
-                source, name, leaf = argument
-                add(shared=pb.Payload.Shared(session=_id(source), variable=spell(name), leaf=leaf))
-            elif not isinstance(argument, Handle):
-                add(**attachments.add(argument))
-            elif argument.backend is self:
-                add(handle=argument.id)
+        for position, argument in enumerate(call.arguments):
+            if isinstance(argument, np.ndarray):
+                encoded.arguments.append(attachments.inline(argument))
+                continue
+            source = argument.backend
+            assert isinstance(source, RemoteBackend)
+            reference = encoded.references.add(parameter=position)
+            if source is not self:
+                reference.session = source.session
+            if isinstance(argument, Handle):
+                reference.handle = argument.id
             else:
-                add(shared=pb.Payload.Shared(session=_id(argument.backend), handle=argument.id))
+                reference.variable, reference.leaf = spell(argument.variable), argument.leaf
         if call.keep:
             encoded.keep.extend([handle.id if handle else 0 for handle in call.keep])
             encoded.withhold.extend(call.withhold)
@@ -174,17 +183,9 @@ class RemoteBackend:
         return reply
 
 
-def _id(backend: Backend) -> str:
-    assert isinstance(backend, RemoteBackend)
-    return backend.session
-
-
 def _results(call: Call, reply: pb.Reply, request: Request) -> list[HostArray]:
     types = call.program.result_types
     if call.withhold:
         withheld = set(call.withhold)
         types = tuple(type_ for position, type_ in enumerate(types) if position not in withheld)
-    return [
-        values.decode_payload(payload, type_, request.attachments)
-        for payload, type_ in zip(reply.results, types, strict=True)
-    ]
+    return values.decode_elements(types, reply.results, request.attachments)

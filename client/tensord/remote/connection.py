@@ -55,8 +55,6 @@ class Connection:
         self._sequence = 0
         self._pending: dict[int, Request] = {}
         self._pending_bytes = 0
-        # The sequences pending in each session, oldest first.
-        self._unanswered: dict[str, dict[int, None]] = {}
         self._is_reading = False
         self._is_closed = False
         # Since when and why the server cannot be reached.
@@ -75,18 +73,21 @@ class Connection:
         """Sends the message's one command. Unless the request has `on_done`, waits for its end."""
         command = message.commands[0]
         request.session = session = command.session
+        request.deadline = time.monotonic() + self.timeout
         blocks = request.on_done is None
         with self._lock:
             if self._is_closed:
                 raise FailedPreconditionError("the client is closed")
             request.sequence = command.sequence = self._sequence = self._sequence + 1
-            unanswered = self._unanswered.setdefault(session, {})
-            unanswered[request.sequence] = None
-            command.acknowledged = next(iter(unanswered))
-            request.packet = Packet(message.SerializeToString(), attachments)
-            request.deadline = time.monotonic() + self.timeout
-            size = _size(request)
             self._pending[request.sequence] = request
+            for oldest in self._pending.values():
+                if oldest.session == session:
+                    command.acknowledged = oldest.sequence
+                    break
+            request.packet = Packet(message.SerializeToString(), attachments)
+            request.size = size = len(request.packet.message)
+            if attachments:
+                request.size = size = size + sum(array.nbytes for array in attachments)
             self._pending_bytes += size
             reads = blocks and not self._is_reading
             if blocks and not reads:
@@ -141,7 +142,7 @@ class Connection:
         if (stream := self._stream or self._open()) is None:
             return None
         try:
-            replies, attachments = stream.receive()
+            replies, size, attachments = stream.receive()
         except grpc.RpcError as error:
             return self._broke(stream, error.code(), error.details() or "")
         except StopIteration:
@@ -154,7 +155,9 @@ class Connection:
             for reply in replies:
                 if (request := self._take(reply.sequence)) is not None:
                     request.reply = reply
-                    request.traffic.bytes_received += reply.ByteSize()
+                    request.traffic.bytes_received += (
+                        size if len(replies) == 1 else reply.ByteSize()
+                    )
                     if attachments and reply.attachments:
                         request.attachments = attachments
                         request.traffic.bytes_received += sum(reply.attachments)
@@ -192,11 +195,7 @@ class Connection:
         if (request := self._pending.pop(sequence, None)) is not None:
             if self._pending_bytes >= _WINDOW_BYTES or len(self._pending) >= _WINDOW_COMMANDS - 1:
                 self._has_room.notify_all()
-            self._pending_bytes -= _size(request)
-            unanswered = self._unanswered[request.session]
-            del unanswered[sequence]
-            if not unanswered:
-                del self._unanswered[request.session]
+            self._pending_bytes -= request.size
         return request
 
     def _abandon(self, requests: Sequence[Request], error: Callable[[], Error]) -> None:
@@ -266,10 +265,3 @@ class Connection:
                 if not any(r.session and r.sequence <= last for r in self._pending.values()):
                     return
             time.sleep(0.002)
-
-
-def _size(request: Request) -> int:
-    message, attachments, _ = request.packet
-    return (
-        len(message) + sum([array.nbytes for array in attachments]) if attachments else len(message)
-    )

@@ -62,6 +62,7 @@ class Request:
     session: str
     deadline: float
     packet: Packet
+    size = 0
     reply: pb.Reply | None = None
     attachments: Sequence[HostArray] = ()
     error: Error | None = None

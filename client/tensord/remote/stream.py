@@ -33,17 +33,21 @@ class Stream:
         self._call.cancel()
         self._outbox.put(None)
 
-    def receive(self) -> tuple[Sequence[pb.Reply], Sequence[HostArray]]:
-        """Blocks for some replies, and the attachments of the last. One thread may at a time."""
-        replies = pb.ExecuteResponse.FromString(next(self._call)).replies
+    def receive(self) -> tuple[Sequence[pb.Reply], int, Sequence[HostArray]]:
+        """Blocks for some replies, with their size and the attachments of the last.
+
+        Only one thread at a time may call it.
+        """
+        data = next(self._call)
+        replies = pb.ExecuteResponse.FromString(data).replies[:]
         if not replies or not replies[-1].attachments:
-            return replies, ()
+            return replies, len(data), ()
         assembler = framing.Assembler(replies[-1].attachments)
         while not assembler.is_complete:
             chunk = framing.chunk_in(next(self._call))
             assert chunk is not None
             assembler.add(chunk)
-        return replies, assembler.arrays
+        return replies, len(data), assembler.arrays
 
     def _messages(self) -> Iterator[bytes]:
         """Runs in gRPC's thread. Messages cost more than bytes, so what waits goes as one."""

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from tensord.array.expr import CURRENT, HOST, Expr, common_device, value
 from tensord.array.host import from_host
+from tensord.array.tensor import Tensor
 from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import Error, FailedPreconditionError, InvalidArgumentError, StaleError
 from tensord.ir.graph import Program
@@ -40,9 +41,12 @@ class _Traced:
         return is_allowed and self.program.holds_for(workspace.types)
 
     def run(self, workspace: Workspace, leaves: list[Leaf], wait: bool) -> Any:
-        is_lazy = any(type(leaf) is Expr and leaf.is_pending for leaf in leaves)
+        has_tensors = Expr in map(type, leaves)
+        is_lazy = has_tensors and any(type(x) is Expr and x.is_pending for x in leaves)
         if not is_lazy and not workspace.has_reads_of(self.program):
-            arguments = [workspace.argument(x) if type(x) is Expr else x for x in leaves]
+            arguments: list[Any] = leaves
+            if has_tensors:
+                arguments = [workspace.argument(x) if type(x) is Expr else x for x in leaves]
             return self._send(workspace, self.program, arguments, [], {}, wait)
         with workspace.lock:
             exprs = [x if isinstance(x, Expr) else from_host(x, copy=False) for x in leaves]
@@ -89,6 +93,8 @@ class _Traced:
     def _result(
         self, workspace: Workspace, keep: Sequence[Handle | None], arrays: list[HostArray]
     ) -> Any:
+        if self.structure[0] == trees.TENSOR and arrays:
+            return Tensor(value(self.types[0], workspace, arrays[0]))
         data, handles = iter(arrays), iter(keep)
 
         def leaf(type_: Any, _: bool) -> Expr:
@@ -148,17 +154,21 @@ class Function(Generic[R]):
             args, kwargs = bound.args, bound.kwargs
         leaves: list[Leaf] = []
         sessions: list[Variables] = []
-        signature = trees.split((args, kwargs) if kwargs else [*args], leaves, sessions)
+        signature = (
+            tuple(kwargs),
+            *[trees.split(x, leaves, sessions) for x in (*args, *kwargs.values())],
+        )
 
-        exprs = [leaf for leaf in leaves if type(leaf) is Expr]
-        device = sessions[0]._scope if sessions else CURRENT.get()
-        if exprs:
-            device = common_device(exprs, device)
+        device = sessions.pop()._scope if sessions else CURRENT.get()
+        if Expr in map(type, leaves):
+            device = common_device([leaf for leaf in leaves if type(leaf) is Expr], device)
         if device is HOST:
             raise FailedPreconditionError(
                 f"{self._name} needs a session: pass one, or call it inside `with session:`"
             )
-        if not isinstance(device, Workspace) or any(s._scope is not device for s in sessions):
+        if type(device) is not Workspace or (
+            sessions and any(s._scope is not device for s in sessions)
+        ):
             raise InvalidArgumentError(f"{self._name} can run in only one session at a time")
         return device, signature, leaves
 
@@ -184,8 +194,14 @@ class Function(Generic[R]):
     def _trace(self, workspace: Workspace, signature: Structure) -> _Traced:
         transaction = Transaction(dict(workspace.types), workspace)
         session = workspace.session._standing_in(transaction)
-        given = trees.join(signature, lambda t, weak: transaction.parameter(t, weak=weak), session)
-        args, kwargs = given if isinstance(given, tuple) else (given, {})
+        keywords, *structures = signature
+
+        def parameter(type_: Any, weak: bool) -> Expr:
+            return transaction.parameter(type_, weak=weak)
+
+        given = [trees.join(structure, parameter, session) for structure in structures]
+        args = given[: len(given) - len(keywords)]
+        kwargs = dict(zip(keywords, given[len(args) :], strict=True))
         results: list[Leaf] = []
         with transaction.recording():
             structure = trees.split(self._body(*args, **kwargs), results, [])

@@ -56,7 +56,7 @@ def split(x: Any, found: list[Leaf], sessions: list[Variables]) -> Structure:
     if kind is np.ndarray and x.dtype in KINDS and not x.dtype.hasobject:
         found.append(x)
         return TENSOR, x.dtype, x.shape
-    if isinstance(x, Variables):
+    if Variables in kind.__mro__:  # Far quicker than isinstance, for an abstract class.
         sessions.append(x)
         return (SESSION,)
     if kind is Tensor:

@@ -229,7 +229,8 @@ class Workspace(Scope):
         }
 
     def call(self, call: Call, pins: dict[Expr, Pin]) -> list[HostArray]:
-        arrays: list[HostArray] = self._pinning(pins, self.backend.call, call)
+        send = self.backend.call
+        arrays: list[HostArray] = self._pinning(pins, send, call) if pins else send(call)
         self.assume_applied(call.program)
         return arrays
 

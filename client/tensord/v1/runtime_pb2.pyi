@@ -1425,103 +1425,79 @@ class Call(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Reference(_message.Message):
+        """An argument that is on the server already."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PARAMETER_FIELD_NUMBER: _builtins.int
+        SESSION_FIELD_NUMBER: _builtins.int
+        HANDLE_FIELD_NUMBER: _builtins.int
+        VARIABLE_FIELD_NUMBER: _builtins.int
+        LEAF_FIELD_NUMBER: _builtins.int
+        parameter: _builtins.int
+        session: _builtins.str
+        """Empty for the command's own session. Another's tensor is shared rather than copied, and all
+        that one command takes from a session are from one moment.
+        """
+        handle: _builtins.int
+        """A handle, or if that is 0, a variable of the other session and which of its tensors."""
+        variable: _builtins.str
+        leaf: _builtins.int
+        def __init__(
+            self,
+            *,
+            parameter: _builtins.int = ...,
+            session: _builtins.str = ...,
+            handle: _builtins.int = ...,
+            variable: _builtins.str = ...,
+            leaf: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "leaf", b"leaf", "parameter", b"parameter", "session", b"session", "variable", b"variable"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROGRAM_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
+    REFERENCES_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
     WITHHOLD_FIELD_NUMBER: _builtins.int
     program: _builtins.int
     @_builtins.property
-    def arguments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]:
-        """One for each parameter."""
+    def arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For each parameter without a reference, its elements as in `Tensor.data`. If the tensor has
+        elements but these are empty, they are the next attachment.
+        """
 
+    @_builtins.property
+    def references(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call.Reference]: ...
     @_builtins.property
     def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Empty, or one for each result: a handle to keep it under, or 0."""
 
     @_builtins.property
     def withhold(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The positions of results to leave out of the reply."""
+        """With `keep`: the positions of results to leave out of the reply."""
 
     def __init__(
         self,
         *,
         program: _builtins.int = ...,
-        arguments: _abc.Iterable[Global___Payload] | None = ...,
+        arguments: _abc.Iterable[_builtins.bytes] | None = ...,
+        references: _abc.Iterable[Global___Call.Reference] | None = ...,
         keep: _abc.Iterable[_builtins.int] | None = ...,
         withhold: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "keep", b"keep", "program", b"program", "withhold", b"withhold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "keep", b"keep", "program", b"program", "references", b"references", "withhold", b"withhold"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
-
-@_typing.final
-class Payload(_message.Message):
-    """The elements of a tensor whose type the program gives."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class Shared(_message.Message):
-        """A tensor of another session, shared rather than copied. All that one command takes from a
-        session are from one moment.
-        """
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        SESSION_FIELD_NUMBER: _builtins.int
-        VARIABLE_FIELD_NUMBER: _builtins.int
-        LEAF_FIELD_NUMBER: _builtins.int
-        HANDLE_FIELD_NUMBER: _builtins.int
-        session: _builtins.str
-        variable: _builtins.str
-        """The variable and which of its tensors, unless `handle` is set."""
-        leaf: _builtins.int
-        handle: _builtins.int
-        def __init__(
-            self,
-            *,
-            session: _builtins.str = ...,
-            variable: _builtins.str = ...,
-            leaf: _builtins.int = ...,
-            handle: _builtins.int = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "leaf", b"leaf", "session", b"session", "variable", b"variable"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    DATA_FIELD_NUMBER: _builtins.int
-    ATTACHMENT_FIELD_NUMBER: _builtins.int
-    HANDLE_FIELD_NUMBER: _builtins.int
-    SHARED_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
-    """As in Tensor."""
-    attachment: _builtins.int
-    handle: _builtins.int
-    @_builtins.property
-    def shared(self) -> Global___Payload.Shared: ...
-    def __init__(
-        self,
-        *,
-        data: _builtins.bytes = ...,
-        attachment: _builtins.int = ...,
-        handle: _builtins.int = ...,
-        shared: Global___Payload.Shared | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attachment", b"attachment", "data", b"data", "handle", b"handle", "shared", b"shared", "source", b"source"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment", b"attachment", "data", b"data", "handle", b"handle", "shared", b"shared", "source", b"source"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "attachment", "handle", "shared"]  # noqa: Y015
-    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
-
-Global___Payload: _TypeAlias = Payload  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
@@ -1551,8 +1527,8 @@ class Reply(_message.Message):
         """The sizes of the attachments that follow. Such a reply is the last of its message."""
 
     @_builtins.property
-    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]:
-        """The results of a call that were not withheld."""
+    def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The results of a call that were not withheld, in the form of `Call.arguments`."""
 
     @_builtins.property
     def error(self) -> Global___Error:
@@ -1587,7 +1563,7 @@ class Reply(_message.Message):
         *,
         sequence: _builtins.int = ...,
         attachments: _abc.Iterable[_builtins.int] | None = ...,
-        results: _abc.Iterable[Global___Payload] | None = ...,
+        results: _abc.Iterable[_builtins.bytes] | None = ...,
         error: Global___Error | None = ...,
         create_session: Global___CreateSessionResponse | None = ...,
         close_session: Global___CloseSessionResponse | None = ...,

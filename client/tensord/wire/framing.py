@@ -36,21 +36,28 @@ class Packet(NamedTuple):
 class Attachments:
     """Decides, tensor by tensor, what a command or reply carries inside it."""
 
-    def __init__(self, inline_bytes: int = INLINE_BYTES) -> None:
+    __slots__ = ("_room", "arrays")
+
+    def __init__(self) -> None:
         self.arrays: list[HostArray] = []
-        self._inline_bytes = inline_bytes
-        self._room = 4 * inline_bytes
+        self._room = CHUNK_BYTES
+
+    def inline(self, array: HostArray) -> bytes:
+        """The array's elements, or nothing if it becomes the next attachment."""
+        dtype = array.dtype
+        if dtype.hasobject:
+            array = np.frombuffer(to_bytes(array), np.uint8)
+        size = array.nbytes
+        if size > 64 and (size > INLINE_BYTES or size > self._room):
+            self.arrays.append(array)
+            return b""
+        self._room -= size
+        return (array if dtype.isnative else array.astype(dtype.newbyteorder())).tobytes()
 
     def add(self, array: HostArray) -> dict[str, Any]:
-        """The field of a Tensor or Payload that holds the array's elements."""
-        if array.dtype.hasobject:
-            array = np.frombuffer(to_bytes(array), np.uint8)
-        if (size := array.nbytes) <= min(self._inline_bytes, self._room) or size <= 64:
-            self._room -= size
-            native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-            return {"data": native.tobytes()}
-        self.arrays.append(array)
-        return {"attachment": len(self.arrays) - 1}
+        """The field of a Tensor that holds the array's elements."""
+        data = self.inline(array)
+        return {"data": data} if data or not array.size else {"attachment": len(self.arrays) - 1}
 
     @property
     def sizes(self) -> list[int]:

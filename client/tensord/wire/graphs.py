@@ -109,7 +109,7 @@ def decode_program(message: pb.Program) -> Program:
         Graph(inputs, decode_nodes(message.graph.nodes), tuple(message.graph.outputs)),
         reads,
         values.decode_types(message.writes),
-        tuple(map(parse_name, message.deletes)),
+        tuple(dict.fromkeys(map(parse_name, message.deletes))),
         tuple(map(parse_name, message.absent)),
         tuple(map(parse_name, message.listing.names)) if message.HasField("listing") else None,
         message.name[:200],

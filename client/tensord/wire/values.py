@@ -1,12 +1,12 @@
 """Tensors, variants and their types. Decoding trusts nothing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensord.ir import dtypes
-from tensord.ir.constant import from_bytes, to_bytes
+from tensord.ir.constant import from_bytes
 from tensord.ir.dtypes import KINDS, NAMES, HostArray, as_dtype
 from tensord.ir.errors import InvalidArgumentError
 from tensord.ir.types import (
@@ -23,15 +23,8 @@ from tensord.ir.types import (
 )
 from tensord.v1 import runtime_pb2 as pb
 
-# Gives the field of a Tensor that holds an array's elements.
-Encoding: TypeAlias = Callable[[HostArray], dict[str, Any]]
-
 # The kinds of dtype that each list of a Tensor can fill.
 _LISTS = {"floats": "fc", "ints": "iuf", "uints": "iuf", "bools": "b", "strings": "s"}
-
-
-def as_bytes(array: HostArray) -> dict[str, Any]:
-    return {"data": to_bytes(array)}
 
 
 def as_numbers(array: HostArray) -> dict[str, Any]:
@@ -128,12 +121,19 @@ def decode_tensor(tensor: pb.Tensor, attachments: Sequence[HostArray] = ()) -> H
     return from_bytes(type_, content if field == "data" else attachment(attachments, content))
 
 
-def decode_payload(
-    payload: pb.Payload, type_: TensorType, attachments: Sequence[HostArray]
-) -> HostArray:
-    if attachments and payload.HasField("attachment"):
-        return from_bytes(type_, attachment(attachments, payload.attachment))
-    return from_bytes(type_, payload.data)
+def decode_elements(
+    types: Sequence[TensorType], inline: Sequence[bytes], attachments: Sequence[HostArray]
+) -> list[HostArray]:
+    """The tensors of a call's arguments or results."""
+    if len(inline) != len(types):
+        raise InvalidArgumentError(f"expected {len(types)} tensors, but {len(inline)} were given")
+    if not attachments:
+        return [*map(from_bytes, types, inline)]
+    rest = iter(attachments)
+    return [
+        from_bytes(type_, data if data or not type_.size else next(rest, b""))
+        for type_, data in zip(types, inline, strict=True)
+    ]
 
 
 def attachment(attachments: Sequence[HostArray], index: int) -> HostArray:

@@ -12,7 +12,7 @@ from tensord_server.cli.options import CaFile, CertFile, KeyFile
 def health(
     address: Annotated[
         str | None,
-        typer.Argument(envvar="TENSORD_ADDRESS", show_default="localhost, at TENSORD_PORT or 7470"),
+        typer.Argument(envvar="TENSORD_ADDRESS", show_default="from TENSORD_HOST and TENSORD_PORT"),
     ] = None,
     timeout: Annotated[float, typer.Option(help="In seconds.")] = 3.0,
     ca_file: CaFile = None,
@@ -23,12 +23,16 @@ def health(
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    address = address or f"localhost:{os.environ.get('TENSORD_PORT') or 7470}"
+    if (cert_file is None) != (key_file is None):
+        sys.exit("tensord: --cert-file and --key-file go together")
+    # A container may be given a proxy, which has no way back to the container's own server.
+    options = [] if address else [("grpc.enable_http_proxy", 0)]
+    address = address or _own_address()
     pems = [path.read_bytes() if path else None for path in (ca_file, key_file, cert_file)]
-    if any(pems):
-        channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems))
+    if ca_file or cert_file:
+        channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
     else:
-        channel = grpc.insecure_channel(address)
+        channel = grpc.insecure_channel(address, options)
     try:
         with channel:
             stub: Any = health_pb2_grpc.HealthStub(channel)
@@ -37,3 +41,14 @@ def health(
         sys.exit(f"tensord: cannot reach {address}: {error.details()}")
     print(health_pb2.HealthCheckResponse.ServingStatus.Name(status))
     sys.exit(status != health_pb2.HealthCheckResponse.SERVING)
+
+
+def _own_address() -> str:
+    """Where a server that was started in this environment listens."""
+    host = os.environ.get("TENSORD_HOST", "").strip("[]")
+    if host.startswith("unix:"):
+        return host
+    if host in ("", "0.0.0.0", "::"):
+        host = "localhost"
+    port = os.environ.get("TENSORD_PORT") or 7470
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -112,11 +112,8 @@ class Compiled:
     def run(self, inputs: Sequence[Buffer], memory: Memory) -> list[Buffer]:
         """The graph's outputs. On success, the donated inputs that were exclusive are spent."""
         if self._check_early is not None:
-            with np.errstate(all="ignore"):
-                checked = self._checked
-                self._check_early(
-                    [x.host() if i in checked else None for i, x in enumerate(inputs)]
-                )
+            checked = self._checked
+            self._check_early([x.host() if i in checked else None for i, x in enumerate(inputs)])
         donations = [inputs[i].for_donation() for i in self.donated]
         try:
             results = self._executable(*donations, *[inputs[i].for_xla() for i in self._read])

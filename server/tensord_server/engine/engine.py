@@ -14,7 +14,7 @@ from tensord.ir.errors import FailedPreconditionError, ResourceExhaustedError
 from tensord.ir.graph import Program
 from tensord_server.engine.cache import CompileCache, Entry
 from tensord_server.engine.compiled import Compiled
-from tensord_server.engine.interpreter import Interpreted
+from tensord_server.engine.interpreter import Interpreted, ignore_float_errors
 from tensord_server.engine.memory import Buffer, Memory
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature, signature_of
@@ -37,7 +37,7 @@ class Runnable:
         self.program, self.tenant = program, tenant
         self.plan = plan = Plan(program)
         self.interpreted = Interpreted(plan)
-        self.large_inputs = [i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES]
+        self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
         # How long each tier took last time.
         self.seconds: dict[Tier, float] = {
             "interpreter": 0.0 if plan.work <= _QUICK_WORK else _QUICK_SECONDS,
@@ -52,7 +52,8 @@ class Runnable:
 class Engine:
     def __init__(self, memory: Memory, cache: CompileCache, threads: int) -> None:
         self.memory, self.cache = memory, cache
-        self._workers = ThreadPoolExecutor(threads, "step")
+        self._workers = ThreadPoolExecutor(threads, "step", ignore_float_errors)
+        ignore_float_errors()
 
     def in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._workers.submit(work, *arguments))
@@ -65,11 +66,12 @@ class Engine:
         `inputs` must hold those variables' own buffers, not shares, for a write to be in place.
         """
         plan = runnable.plan
-        first = len(inputs)
+        values = list(inputs)
         # Share before running: an input that is also an output must not be overwritten.
-        moved = {i: inputs[i].share() for i in plan.sources if i < first}
+        for i in plan.passed_through:
+            values[i] = inputs[i].share()
         if not plan.output_types:
-            return [moved[i].share() for i in plan.sources]
+            return [values[i].share() for i in plan.sources]
 
         entry = compiled = None
         if mode != "never" and not plan.has_strings:
@@ -84,12 +86,20 @@ class Engine:
                 compiled = entry.compiled
 
         tier: Tier = "compiled" if compiled else "interpreter"
+        needed = (compiled or plan).peak_bytes
+        is_quick = runnable.seconds[tier] < _QUICK_SECONDS
         overwritten = compiled.donated if compiled else plan.patched_in_place
-        shared = [i for i in overwritten if not inputs[i].is_exclusive]
-        needed = (compiled or plan).peak_bytes + sum([inputs[i].storage.nbytes for i in shared])
-        is_quick = runnable.seconds[tier] < _QUICK_SECONDS and not any(
-            i in shared or (compiled and inputs[i].is_on_host) for i in runnable.large_inputs
-        )
+        copies = len(plan.patches)
+        for i in overwritten:
+            if not inputs[i].is_exclusive:
+                needed += inputs[i].storage.nbytes
+                is_quick = is_quick and i not in runnable.large_inputs
+            elif i in plan.patched_in_place:
+                copies -= 1
+        if compiled and is_quick and runnable.large_inputs:
+            # XLA may have to copy an array that it meets for the first time.
+            is_quick = not any(inputs[i].is_on_host for i in runnable.large_inputs)
+
         self.memory.reserve(needed, plan)
         try:
             work = compiled or runnable.interpreted
@@ -101,13 +111,13 @@ class Engine:
             self.memory.release(needed)
 
         runnable.seconds[tier] = seconds
-        if entry is not None and mode == "auto":
+        if entry is not None and mode == "auto" and not entry.trial.is_decided:
             entry.trial.record(tier, seconds)
         counters["compiled_runs" if compiled else "interpreted_runs"] += 1
-        if plan.patches:
-            in_place = set(overwritten).intersection(plan.patched_in_place).difference(shared)
-            counters["copies"] += len(plan.patches) - len(in_place)
-        return [(moved[i] if i < first else computed[i - first]).share() for i in plan.sources]
+        if copies:
+            counters["copies"] += copies
+        values += computed
+        return [values[i].share() for i in plan.sources]
 
     def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Runs a program that writes nothing, in the calling thread."""

@@ -17,6 +17,11 @@ from tensord_server.engine.plan import Plan
 _Undo = list[tuple[HostArray, tuple[Any, ...], Array]]
 
 
+def ignore_float_errors() -> None:
+    """Overflow and NaN are results here, not warnings. Call it in each thread that interprets."""
+    np.seterr(all="ignore")
+
+
 def numpy_evaluator(graph: Graph) -> Evaluator:
     return Evaluator(graph, lambda _, node: (_numpy_kernel(node), node.inputs))
 
@@ -44,30 +49,33 @@ class Interpreted:
         is_at_risk = not self._overwritten.isdisjoint(node.inputs)
         return _never_a_view(kernel) if is_at_risk else kernel, node.inputs
 
-    @np.errstate(all="ignore")
     def run(self, inputs: Sequence[Buffer], memory: Memory) -> list[Buffer]:
         """The graph's outputs. If it fails, the inputs are as they were."""
         plan = self._plan
         arguments: list[Any] = [None] * len(inputs)
         for i in plan.used:
             arguments[i] = inputs[i].host()
-        # Decide once: another owner may let go while this runs.
-        reused = {position: i for position, i in self._patched.items() if inputs[i].is_exclusive}
+        # The outputs that are patched inputs, and the buffers of those that needed no copy.
+        reused: dict[int, Buffer] = {}
         for position, i in self._patched.items():
-            arguments[i] = inputs[i].writable() if position in reused else arguments[i].copy()
+            if inputs[i].is_exclusive:
+                arguments[i], reused[position] = inputs[i].writable(), inputs[i]
+            else:
+                arguments[i] = arguments[i].copy()
         undo: _Undo = []
         try:
-            results = self._evaluate(arguments, undo)
+            outputs: list[Buffer] = []
             taken = set(map(id, arguments))
-            outputs = []
-            for position, (type_, result) in enumerate(
-                zip(plan.output_types, results, strict=True)
-            ):
+            for position, result in enumerate(self._evaluate(arguments, undo)):
+                type_ = plan.output_types[position]
                 if position in reused:
-                    outputs.append(inputs[reused[position]].share())
+                    outputs.append(reused[position].share())
                     continue
-                is_borrowed = id(result) in taken or not _owns_plain_memory(result)
-                if is_borrowed and position not in self._patched:
+                # A buffer must own its memory alone, in row-major order.
+                is_own = (
+                    type(result) is np.ndarray and result.base is None and result.flags.c_contiguous
+                )
+                if (not is_own or id(result) in taken) and position not in self._patched:
                     result = np.array(result, type_.dtype, order="C")
                 taken.add(id(result))
                 outputs.append(Buffer.of(type_, result, memory))
@@ -76,10 +84,6 @@ class Interpreted:
                 array[index] = before
             raise
         return outputs
-
-
-def _owns_plain_memory(result: Array) -> bool:
-    return type(result) is np.ndarray and result.base is None and result.flags.c_contiguous
 
 
 def _patching(key: tuple[Any, ...], mode: str) -> Kernel:

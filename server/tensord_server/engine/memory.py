@@ -9,6 +9,7 @@ switch threads within `+=` on an integer attribute.
 """
 
 import ctypes
+import math
 import sys
 from typing import Any
 
@@ -37,24 +38,26 @@ class Memory:
         self.limit = limit
         self.used = 0
 
+    def check(self, size: int, purpose: object) -> None:
+        """Raises unless this much is free."""
+        if self.used + size > self.limit and size:
+            raise self.shortage(size, purpose)
+
     def reserve(self, size: int, purpose: object) -> None:
         """Takes from the budget, or raises. Give it back with `release`."""
+        if self.used + size > self.limit and size:
+            raise self.shortage(size, purpose)
         self.used += size
-        if self.used > self.limit and size:
-            self.used -= size
-            free = max(self.limit - self.used, 0)
-            raise ResourceExhaustedError(
-                f"{purpose} needs {format_bytes(size)} of memory, but "
-                f"{format_bytes(free)} of the server's {format_bytes(self.limit)} is free"
-            )
 
     def release(self, size: int) -> None:
         self.used -= size
 
-    def check(self, size: int, purpose: object) -> None:
-        """Raises unless this much is free."""
-        self.reserve(size, purpose)
-        self.release(size)
+    def shortage(self, size: int, purpose: object) -> ResourceExhaustedError:
+        free = format_bytes(max(self.limit - self.used, 0))
+        return ResourceExhaustedError(
+            f"{purpose} needs {format_bytes(size)} of memory, "
+            f"but {free} of the server's {format_bytes(self.limit)} is free"
+        )
 
 
 class Storage:
@@ -82,15 +85,16 @@ class Buffer:
     def __del__(self) -> None:
         self.storage.owners -= 1
 
-    @classmethod
-    def of(cls, type_: TensorType, array: Any, memory: Memory) -> "Buffer":
+    @staticmethod
+    def of(type_: TensorType, array: Any, memory: Memory) -> "Buffer":
         """Takes over an array, whose memory has been admitted already."""
-        nbytes = type_.nbytes
-        if type_.dtype.hasobject:
+        dtype, shape = type_
+        nbytes = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject:
             # The type doesn't tell how long strings are, so they are admitted only now.
             nbytes += sum(map(sys.getsizeof, array.flat))
             memory.check(nbytes, type_)
-        return cls(type_, Storage(array, nbytes, memory))
+        return Buffer(type_, Storage(array, nbytes, memory))
 
     def share(self) -> "Buffer":
         return Buffer(self.type, self.storage)

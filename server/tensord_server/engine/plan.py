@@ -34,6 +34,7 @@ class Plan:
         # Where to find each of the program's outputs among the inputs followed by the graph's.
         places = {output: place for place, output in enumerate(computed, first)}
         self.sources = [places.get(output, output) for output in outputs]
+        self.passed_through = {source for source in self.sources if source < first}
         self.output_types = [self.graph.types[output] for output in self.graph.outputs]
         self.used = sorted({i for node in self.graph.nodes for i in node.inputs if i < first})
         self.has_strings = any(type_.dtype.hasobject for type_ in self.graph.types)

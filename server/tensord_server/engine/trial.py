@@ -17,12 +17,12 @@ class Trial:
         # competing with it for the processor, so it settles only a clear case.
         self._before = float("inf")
         self.is_running = False
-        self._is_decided = False
+        self.is_decided = False
         self.favourite: Tier = "compiled"
 
     def next_tier(self) -> Tier:
         """The tier for a call, once there is an executable."""
-        if self._is_decided:
+        if self.is_decided:
             return self.favourite
         self.is_running = True
         return "compiled" if len(self._times["compiled"]) < _CALLS else "interpreter"
@@ -46,7 +46,7 @@ class Trial:
             self._decide("compiled")
 
     def _decide(self, tier: Tier) -> None:
-        self.favourite, self.is_running, self._is_decided = tier, False, True
+        self.favourite, self.is_running, self.is_decided = tier, False, True
 
 
 def _typical(times: list[float]) -> float:

@@ -1,9 +1,10 @@
 """What each command does. The unary calls and the stream share these."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from tensord.ir.constant import to_bytes
 from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import Error, ResourceExhaustedError
 from tensord.ir.graph import Node, tensor_types
@@ -29,22 +30,28 @@ class Context:
     tenant: str
     # The rest is empty for a unary call.
     client: str = ""
-    mode: str = ""
-    received: Sequence[HostArray] = ()
     attachments: Attachments | None = None
-    visitor: Visitor | None = None
-    # The buffers behind the reply's attachments.
-    keeps: list[Buffer] = field(default_factory=list)
+    received: Sequence[HostArray] = ()
     # Ends the reservation for `received`, once buffers are about to count for it.
     release_upload: Callable[[], None] | None = None
+    mode: str = ""
+    visitor: Visitor | None = None
+    # The buffers behind the reply's attachments.
+    keeps: tuple[Any, ...] = ()
+
+    def inline(self, tensor: Buffer) -> bytes:
+        """The tensor's elements, or nothing if it becomes the reply's next attachment."""
+        if self.attachments is None:
+            return to_bytes(tensor.host())
+        if not (data := self.attachments.inline(tensor.host())):
+            self.keeps = (tensor.share(), self.keeps)
+        return data
 
     def elements(self, tensor: Buffer) -> dict[str, Any]:
-        if self.attachments is None:
-            return values.as_bytes(tensor.host())
-        encoded = self.attachments.add(tensor.host())
-        if "attachment" in encoded:
-            self.keeps.append(tensor.share())
-        return encoded
+        """The field of a Tensor that holds them."""
+        if (data := self.inline(tensor)) or self.attachments is None or not tensor.type.size:
+            return {"data": data}
+        return {"attachment": len(self.attachments.arrays) - 1}
 
 
 class Actions:

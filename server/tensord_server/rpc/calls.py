@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 
 from tensord.ir.errors import (
     InvalidArgumentError,
@@ -10,10 +11,10 @@ from tensord.ir.errors import (
     ResourceExhaustedError,
     StaleError,
 )
-from tensord.ir.types import parse_name
+from tensord.ir.types import TensorType, parse_name
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.graphs import MAX_DEFINED_WEIGHT, decode_program
-from tensord.wire.values import decode_payload
+from tensord.wire.values import decode_elements
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
 from tensord_server.rpc.actions import Context
@@ -75,69 +76,84 @@ class Definitions:
 class Call:
     """Made when the command arrives, and performed when its turn comes."""
 
+    __slots__ = ("_definition", "_loans", "_message", "_references")
+
     def __init__(
         self, message: pb.Call, definition: Definition, context: Context, registry: Registry
     ) -> None:
-        self._message, self._definition = message, definition
-        self._sources = [argument.WhichOneof("source") for argument in message.arguments]
+        self._message, self._definition, self._references = message, definition, message.references
         self._loans: list[asyncio.Future[dict[int, Buffer]]] = []
-        if "shared" in self._sources:
+        if self._references:
             # Queue at the lenders now. Every session then sees commands in one order, that of
             # their arrival, so two sessions that borrow from each other cannot deadlock.
-            wanted: dict[str, dict[int, pb.Payload.Shared]] = defaultdict(dict)
-            for position, argument in enumerate(message.arguments):
-                if self._sources[position] == "shared":
-                    wanted[argument.shared.session][position] = argument.shared
-            for lender, tensors in wanted.items():
-                session = registry.find(context.tenant, lender)
-                self._loans.append(
-                    in_turn(session, functools.partial(_lend, context.client, tensors))
-                )
+            wanted: dict[str, list[pb.Call.Reference]] = defaultdict(list)
+            for reference in self._references:
+                if reference.session:
+                    wanted[reference.session].append(reference)
+            for lender, references in wanted.items():
+                lend = functools.partial(_lend, context.client, references)
+                self._loans.append(in_turn(registry.find(context.tenant, lender), lend))
 
     async def perform(
         self, engine: Engine, context: Context, session: Session, reply: pb.Reply
     ) -> None:
-        message, visitor = self._message, context.visitor
+        message, visitor, memory = self._message, context.visitor, engine.memory
         assert visitor is not None
         runnable = self._definition.runnable or await self._definition.load(engine, context.tenant)
-        types, result_count = runnable.program.parameters, len(runnable.program.result_types)
-        if len(self._sources) != len(types) or len(message.keep) not in (0, result_count):
+        program, keep = runnable.program, message.keep
+        if keep and len(keep) != len(program.result_types):
             raise InvalidArgumentError(
-                f"the program takes {len(types)} arguments and has {result_count} results, but the "
-                f"call has {len(self._sources)} arguments and {len(message.keep)} handles"
+                f"{len(keep)} handles for {len(program.result_types)} results"
             )
-        borrowed: dict[int, Buffer] = {}
-        while self._loans:
-            borrowed |= await self._loans.pop()
+
+        types: Sequence[TensorType] = program.parameters
+        resident: dict[int, Buffer] = {}
+        if self._references:
+            resident = await self._resident(visitor, types)
+            types = [type_ for position, type_ in enumerate(types) if position not in resident]
         arguments = []
-        for position, (argument, type_) in enumerate(zip(message.arguments, types, strict=True)):
-            if (source := self._sources[position]) not in ("handle", "shared"):
-                array = decode_payload(argument, type_, context.received)
-                if source == "data":
-                    engine.memory.check(array.nbytes, type_)
-                arguments.append(Buffer.of(type_, array, engine.memory))
-                continue
-            tensor = visitor.handle(argument.handle) if source == "handle" else borrowed[position]
-            if tensor.type != type_:
-                raise StaleError(f"a tensor that was read as {type_} had become {tensor.type}")
-            arguments.append(tensor)
+        for position, array in enumerate(
+            decode_elements(types, message.arguments, context.received)
+        ):
+            arguments.append(Buffer.of(types[position], array, memory))
+        if arguments and memory.used > memory.limit:
+            size = sum(argument.storage.nbytes for argument in arguments)
+            del arguments
+            raise memory.shortage(size, "the call")
+        for position in sorted(resident):
+            arguments.insert(position, resident[position])
 
         results = await session.run(engine, runnable, arguments, context.mode)
-        if message.keep:
-            visitor.handles |= {h: x for h, x in zip(message.keep, results, strict=True) if h}
-        withheld = set(message.withhold) if message.withhold else ()
-        for position, result in enumerate(results):
-            if position not in withheld:
-                reply.results.add(**context.elements(result))
+        if keep:
+            visitor.handles |= {
+                handle: x for handle, x in zip(keep, results, strict=True) if handle
+            }
+            withheld = set(message.withhold)
+            results = [x for position, x in enumerate(results) if position not in withheld]
+        for result in results:
+            reply.results.append(context.inline(result))
+
+    async def _resident(self, visitor: Visitor, types: Sequence[TensorType]) -> dict[int, Buffer]:
+        found = {r.parameter: visitor.handle(r.handle) for r in self._references if not r.session}
+        while self._loans:
+            found |= await self._loans.pop()
+        for position, tensor in found.items():
+            if position >= len(types):
+                raise InvalidArgumentError(f"the program has no parameter {position}")
+            if tensor.type != types[position]:
+                raise StaleError(
+                    f"a tensor that was read as {types[position]} had become {tensor.type}"
+                )
+        return found
 
 
-def _lend(client: str, wanted: dict[int, pb.Payload.Shared], lender: Session) -> dict[int, Buffer]:
-    def tensor(shared: pb.Payload.Shared) -> Buffer:
-        if shared.handle:
-            return lender.visitors.get(client, Visitor()).handle(shared.handle)
-        value = lender.read(name := parse_name(shared.variable))
-        if shared.leaf >= len(value.tensors):
+def _lend(client: str, wanted: list[pb.Call.Reference], lender: Session) -> dict[int, Buffer]:
+    def tensor(reference: pb.Call.Reference) -> Buffer:
+        if reference.handle:
+            return lender.visitors.get(client, Visitor()).handle(reference.handle)
+        value = lender.read(name := parse_name(reference.variable))
+        if reference.leaf >= len(value.tensors):
             raise StaleError(f"variable {name!r} of {lender} has become {value.type}")
-        return value.tensors[shared.leaf]
+        return value.tensors[reference.leaf]
 
-    return {position: tensor(shared).share() for position, shared in wanted.items()}
+    return {reference.parameter: tensor(reference).share() for reference in wanted}

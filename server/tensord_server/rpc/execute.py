@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import time
 
 import grpc
@@ -74,7 +73,8 @@ class Stream:
                         self._will_write = False
                 if writes and self._outbox:
                     await self._write()
-                await self.wait_until_unanswered(MAX_UNANSWERED)
+                if self._unanswered > MAX_UNANSWERED:
+                    await self.wait_until_unanswered(MAX_UNANSWERED)
         finally:
             # A dead client looks like a clean end, so only a complete upload may count.
             if self._upload is not None:
@@ -123,7 +123,7 @@ class Stream:
         except Error as error:
             definition = error  # Its chunks will be dropped, as no upload is waiting.
         self._unanswered += 1
-        context = Context(self._tenant, self._client, attachments=Attachments())
+        context = Context(self._tenant, self._client, Attachments())
         return self._commands.submit(command, context, definition, self._deliver)
 
     def _add_chunk(self, chunk: memoryview | None) -> None:
@@ -136,9 +136,7 @@ class Stream:
         self._upload = None
         self._unanswered += 1
         received = upload.assembler.arrays
-        context = Context(
-            self._tenant, self._client, "", received, Attachments(), release_upload=upload.release
-        )
+        context = Context(self._tenant, self._client, Attachments(), received, upload.release)
 
         def deliver(packet: Packet) -> None:
             upload.release()
@@ -155,23 +153,28 @@ class Stream:
     async def _write(self) -> None:
         """Empties the outbox. Messages cost more than bytes, so what waits goes as one."""
         self._will_write = True
-        outbox = self._outbox
         try:
-            while outbox:
-                packets = [outbox.popleft()]
-                size = len(packets[0].message)
-                while outbox and not packets[-1].attachments and size < framing.CHUNK_BYTES:
-                    packets.append(outbox.popleft())
-                    size += len(packets[-1].message)
+            while self._outbox:
+                count, message, last = self._next_message()
                 try:
-                    # If the client is gone, its sessions keep the replies for when it resends.
-                    with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
-                        await self._rpc.write(b"".join([packet.message for packet in packets]))
-                        for array in packets[-1].attachments:
-                            for chunk in framing.chunks(array):
-                                await self._rpc.write(chunk)
+                    await self._rpc.write(message)
+                    for array in last.attachments:
+                        for chunk in framing.chunks(array):
+                            await self._rpc.write(chunk)
+                except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                    pass  # The client is gone. Its sessions keep the replies for when it resends.
                 finally:
-                    self._unanswered -= len(packets)
+                    self._unanswered -= count
                     self._answered.set()
         finally:
             self._will_write = False
+
+    def _next_message(self) -> tuple[int, bytes, Packet]:
+        outbox = self._outbox
+        last = outbox.popleft()
+        messages, size = [last.message], len(last.message)
+        while outbox and not last.attachments and size < framing.CHUNK_BYTES:
+            last = outbox.popleft()
+            messages.append(last.message)
+            size += len(last.message)
+        return len(messages), b"".join(messages), last

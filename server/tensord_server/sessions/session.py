@@ -3,9 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tensord.ir.errors import InvalidArgumentError, NotFoundError, StaleError
 from tensord.ir.graph import Program
@@ -19,7 +18,8 @@ from tensord_server.sessions.serial import SerialQueue
 MAX_NAME_LENGTH = 1024
 
 
-class Value(NamedTuple):
+@dataclass(slots=True)
+class Value:
     type: Type
     tensors: Sequence[Buffer]
 
@@ -91,13 +91,18 @@ class Session:
             self._check_write(program.writes, program.deletes)
         inputs = self.inputs_of(program, arguments)
         outputs = iter(await engine.run(runnable, inputs, mode or self.compile, self.counters))
-        values = {name: take_value(type_, outputs) for name, type_ in program.writes.items()}
+        values = {}
+        for name, type_ in program.writes.items():
+            values[name] = take_value(type_, outputs)
         self._commit(values, program.deletes)
         return list(outputs)
 
     def inputs_of(self, program: Program, arguments: Sequence[Buffer]) -> list[Buffer]:
-        variables = self.variables
-        return [*[x for name in program.reads for x in variables[name].tensors], *arguments]
+        inputs: list[Buffer] = []
+        for name in program.reads:
+            inputs += self.variables[name].tensors
+        inputs += arguments
+        return inputs
 
     def _check_write(self, types: dict[Name, Type], deletes: Sequence[Name]) -> None:
         for name in deletes:
@@ -111,7 +116,7 @@ class Session:
                 check_assignable(name, self.types[name], type_)
 
     def _commit(self, values: dict[Name, Value], deletes: Sequence[Name]) -> None:
-        for name in dict.fromkeys(deletes):
+        for name in deletes:
             del self.variables[name], self.types[name]
         for name, value in values.items():
             self.variables[name], self.types[name] = value, value.type
@@ -134,9 +139,8 @@ class Session:
         return sum(tensor.storage.nbytes for tensor in self.tensors())
 
 
-def take_value(type_: Type, tensors: "Iterable[Buffer]") -> Value:
+def take_value(type_: Type, tensors: Iterator[Buffer]) -> Value:
     """A value from as many of the tensors as its type has."""
-    iterator = iter(tensors)
     if type(type_) is TensorType:
-        return Value(type_, (next(iterator),))
-    return Value(type_, [next(iterator) for _ in leaves(type_)])
+        return Value(type_, (next(tensors),))
+    return Value(type_, [next(tensors) for _ in leaves(type_)])
