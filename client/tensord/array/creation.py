@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensord.array import promotion
+from tensord.array.blame import takes_blame
 from tensord.array.elementwise import where
 from tensord.array.expr import HOST, Expr, common_device, record, value
-from tensord.array.host import from_host
 from tensord.array.tensor import Tensor, TensorLike, as_expr
 from tensord.ir import dtypes
 from tensord.ir.dtypes import as_dtype
 from tensord.ir.errors import InvalidArgumentError
-from tensord.ir.shapes import as_shape
+from tensord.ir.shapes import as_integer, as_shape
 
 
 def _place(expr: Expr, session: Any) -> Tensor:
@@ -34,26 +34,31 @@ def _place(expr: Expr, session: Any) -> Tensor:
     return Tensor(placed)
 
 
+@takes_blame
 def asarray(
     obj: TensorLike, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None
 ) -> Tensor:
     """A tensor of `obj` as it is now: later changes to an array don't reach it."""
     target = None if dtype is None else as_dtype(dtype)
     expr = as_expr(obj, target)
-    converted = promotion.astype(expr, expr.type.dtype if target is None else target)
+    target = expr.type.dtype if target is None else target
+    converted = promotion.astype(promotion.cast(expr, target) if expr.weak else expr, target)
     if copy is False and (converted is not expr or not isinstance(obj, Tensor)):
-        raise InvalidArgumentError("asarray: this needs a copy, but copy=False")
+        raise InvalidArgumentError("this needs a copy, but copy=False")
     if isinstance(obj, Tensor) and converted is expr and not copy and device in (None, obj.device):
         return obj if device is None or expr.device is not HOST else _place(expr, device)
     return _place(converted, device)
 
 
+@takes_blame
 def astype(x: TensorLike, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
     """Casts. A float that an integer dtype cannot hold saturates, and NaN becomes 0."""
-    expr = promotion.astype(as_expr(x), as_dtype(dtype))
-    return asarray(x, device=device) if not copy and expr is as_expr(x) else _place(expr, device)
+    source = as_expr(x)
+    expr = promotion.astype(source, as_dtype(dtype))
+    return asarray(x, device=device) if not copy and expr is source else _place(expr, device)
 
 
+@takes_blame
 def full(
     shape: int | Sequence[int], fill_value: TensorLike, *, dtype: Any = None, device: Any = None
 ) -> Tensor:
@@ -61,14 +66,17 @@ def full(
     return _place(record("broadcast_to", (fill,), (("shape", as_shape(shape)),)), device)
 
 
+@takes_blame
 def zeros(shape: int | Sequence[int], *, dtype: Any = None, device: Any = None) -> Tensor:
     return full(shape, False, dtype=_number_dtype("zeros", dtype), device=device)
 
 
+@takes_blame
 def ones(shape: int | Sequence[int], *, dtype: Any = None, device: Any = None) -> Tensor:
     return full(shape, True, dtype=_number_dtype("ones", dtype), device=device)
 
 
+@takes_blame
 def empty(shape: int | Sequence[int], *, dtype: Any = None, device: Any = None) -> Tensor:
     """The same as `zeros`: the server never shows uninitialized memory."""
     return zeros(shape, dtype=dtype, device=device)
@@ -81,6 +89,7 @@ def _number_dtype(op: str, spec: Any) -> dtypes.DType:
     return dtype
 
 
+@takes_blame
 def full_like(
     x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, device: Any = None
 ) -> Tensor:
@@ -93,10 +102,12 @@ def full_like(
     )
 
 
+@takes_blame
 def ones_like(x: TensorLike, /, *, dtype: Any = None, device: Any = None) -> Tensor:
     return fill_like("ones_like", x, True, dtype, device)
 
 
+@takes_blame
 def empty_like(x: TensorLike, /, *, dtype: Any = None, device: Any = None) -> Tensor:
     return fill_like("empty_like", x, False, dtype, device)
 
@@ -110,6 +121,7 @@ def iota(size: int) -> Tensor:
     return Tensor(record("iota", (), (("size", size),)))
 
 
+@takes_blame
 def arange(
     start: float,
     stop: float | None = None,
@@ -118,12 +130,9 @@ def arange(
     dtype: Any = None,
     device: Any = None,
 ) -> Tensor:
-    start, stop, step = (
-        from_host(n).data.item()  # type: ignore[union-attr]
-        for n in ((0, start, step) if stop is None else (start, stop, step))
-    )
+    start, stop, step = map(_real, (0, start, step) if stop is None else (start, stop, step))
     if step == 0 or not math.isfinite((stop - start) / step):
-        raise InvalidArgumentError(f"arange: cannot step from {start} to {stop} by {step}")
+        raise InvalidArgumentError(f"cannot step from {start} to {stop} by {step}")
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
         steps = iota(max(0, -((start - stop) // step)))
         # Sums wrap, so uint64 values beyond int64 come out right after the cast.
@@ -134,6 +143,14 @@ def arange(
     return asarray(values if start == 0 else values + start, dtype=dtype, device=device)
 
 
+def _real(number: Any) -> float:
+    scalar = Tensor(as_expr(number))
+    if scalar.ndim or dtypes.KINDS[scalar.dtype] not in "biuf":
+        raise InvalidArgumentError(f"expected a real number, not {number!r:.60}")
+    return scalar.item()  # type: ignore[no-any-return]
+
+
+@takes_blame
 def linspace(
     start: complex,
     stop: complex,
@@ -143,7 +160,7 @@ def linspace(
     device: Any = None,
     endpoint: bool = True,
 ) -> Tensor:
-    positions = iota(as_shape(num)[0])
+    positions = iota(as_integer(num))
     step = (stop - start) / max(num - endpoint, 1)
     values = astype(positions, dtypes.float64) * step + start
     if endpoint and num > 1:
@@ -157,6 +174,7 @@ def _diagonals(rows: int, columns: int) -> Tensor:
     return iota(columns) - iota(rows)[:, None]
 
 
+@takes_blame
 def eye(
     n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: Any = None, device: Any = None
 ) -> Tensor:
@@ -164,18 +182,20 @@ def eye(
     return astype(on_diagonal, _number_dtype("eye", dtype), device=device)
 
 
+@takes_blame
 def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:
-    x = _matrices("tril", x)
+    x = _matrices(x)
     return where(_diagonals(*x.shape[-2:]) <= k, x, False)
 
 
+@takes_blame
 def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
-    x = _matrices("triu", x)
+    x = _matrices(x)
     return where(_diagonals(*x.shape[-2:]) >= k, x, False)
 
 
-def _matrices(op: str, x: TensorLike) -> Tensor:
+def _matrices(x: TensorLike) -> Tensor:
     tensor = asarray(x)
     if tensor.ndim < 2:
-        raise InvalidArgumentError(f"{op}: needs rank 2 or more, not {tensor._expr.type}")
+        raise InvalidArgumentError(f"needs rank 2 or more, not {tensor._expr.type}")
     return tensor

@@ -1,10 +1,20 @@
 """The elementwise functions of the Array API standard, which defines each, and `erf`."""
 
+from tensord.array.blame import takes_blame
 from tensord.array.expr import record
-from tensord.array.promotion import astype, cast, cast_into, elementwise, result_dtype
+from tensord.array.promotion import (
+    astype,
+    cast,
+    cast_into,
+    dtype_of,
+    elementwise,
+    result_dtype,
+    saturate,
+)
 from tensord.array.tensor import Tensor, TensorLike, as_expr, operand
 from tensord.ir import dtypes
 from tensord.ir.dtypes import KINDS
+from tensord.ir.errors import InvalidArgumentError
 
 
 def _apply(op: str, *operands: TensorLike) -> Tensor:
@@ -81,16 +91,17 @@ def ceil(x: TensorLike, /) -> Tensor:
     return _apply_unless("biu", "ceil", x)
 
 
+@takes_blame
 def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
     """Limits each element to the range. The dtype stays."""
     result = as_expr(x)
     dtype = result.type.dtype
     for op, bound in (("maximum", min), ("minimum", max)):
-        if type(bound) is int and KINDS[dtype] in "iu":
-            low, high = dtypes.integer_range(dtype)
-            bound = sorted((low, bound, high))[1]
         if bound is not None:
-            result = elementwise(op, result, operand(bound))
+            limit = operand(bound)
+            if KINDS[dtype] in "iu" and KINDS[dtype_of(limit)] in "iu":
+                limit = saturate(limit, dtype)
+            result = elementwise(op, result, limit)
     return Tensor(cast_into("clip", result, dtype))
 
 
@@ -241,7 +252,10 @@ def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 def positive(x: TensorLike, /) -> Tensor:
-    return Tensor(as_expr(x))
+    expr = as_expr(x)
+    if expr.type.dtype == dtypes.string:
+        raise InvalidArgumentError(f"positive: not defined for {expr.type}")
+    return Tensor(expr)
 
 
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -307,6 +321,7 @@ def trunc(x: TensorLike, /) -> Tensor:
     return _apply_unless("biu", "trunc", x)
 
 
+@takes_blame
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where the condition holds, and `x2` elsewhere."""
     yes, no = operand(x1), operand(x2)

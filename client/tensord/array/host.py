@@ -16,7 +16,9 @@ _SCALAR_TYPES = {dtype: TensorType(dtype, ()) for dtype in KINDS}
 def literal(number: Number, dtype: DType) -> Expr:
     """A Python number as a scalar of a dtype that holds its kind."""
     try:
-        data = np.array(number, dtype)
+        # bfloat16 takes no integer beyond 64 bits.
+        is_huge = type(number) is int and KINDS[dtype] == "f" and number.bit_length() > 63
+        data = np.array(float(number.real) if is_huge else number, dtype)
     except (OverflowError, TypeError):
         raise InvalidArgumentError(f"{number} is out of range for {NAMES[dtype]}") from None
     return Expr(LITERAL, _SCALAR_TYPES[dtype], HOST, data)

@@ -1,16 +1,17 @@
 """What goes between a tensor's brackets, lowered to `gather` and `scatter`."""
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensord.array.blame import blame
 from tensord.array.expr import Expr, record
 from tensord.array.host import from_host, literal
 from tensord.array.promotion import Operand, astype, cast_into, elementwise
 from tensord.ir import dtypes
-from tensord.ir.errors import OutOfBoundsError
+from tensord.ir.errors import InvalidArgumentError, OutOfBoundsError
 from tensord.ir.indexing import ELLIPSIS, OPERAND, Key, bounds_message, first_axes
+from tensord.ir.shapes import as_integer
 from tensord.ir.types import Shape
 
 _COMBINE = {"add": "add", "multiply": "multiply", "min": "minimum", "max": "maximum"}
@@ -19,32 +20,49 @@ _COMBINE = {"add": "add", "multiply": "multiply", "min": "minimum", "max": "maxi
 class Selection(NamedTuple):
     key: Key
     indices: tuple[Expr, ...]
+    # The shape that the key applies to: the tensor's, with a new axis for each boolean scalar.
+    shape: Shape
 
 
 def gather(x: Expr, parts: tuple[Any, ...]) -> Expr:
-    key, indices = _select(x.type.shape, parts)
-    return record("gather", (x, *indices), (("key", key),))
+    try:
+        key, indices, shape = _select(x.type.shape, parts)
+        return record("gather", (_reshaped(x, shape), *indices), (("key", key),))
+    except InvalidArgumentError as error:
+        raise blame("gather", error, [x]) from None
 
 
 def scatter(x: Expr, parts: tuple[Any, ...], updates: Operand, mode: str) -> Expr:
-    values = cast_into(f"at[...].{mode}", updates, x.type.dtype)
+    try:
+        return _scatter(x, parts, cast_into(mode, updates, x.type.dtype), mode)
+    except InvalidArgumentError as error:
+        raise blame(f"at[...].{mode}", error, [x, updates]) from None
+
+
+def _scatter(x: Expr, parts: tuple[Any, ...], values: Expr, mode: str) -> Expr:
     if len(parts) == 1 and isinstance(mask := parts[0], Expr) and _is_mask(mask):
         rest = len(x.type.shape) - len(mask.type.shape)
         if len(values.type.shape) <= rest:
             # One value for every selected place: the count isn't needed, so this stays lazy.
             _check_mask(mask, x.type.shape, 0)
-            mask = record("reshape", (mask,), (("shape", mask.type.shape + (1,) * rest),))
+            mask = _reshaped(mask, mask.type.shape + (1,) * rest)
             values = values if mode == "set" else elementwise(_COMBINE[mode], x, values)
             values = record("broadcast_to", (values,), (("shape", x.type.shape),))
             return record("where", (mask, values, x))
-    key, indices = _select(x.type.shape, parts)
-    return record("scatter", (x, values, *indices), (("key", key), ("mode", mode)))
+    key, indices, shape = _select(x.type.shape, parts)
+    operands = (_reshaped(x, shape), values, *indices)
+    return _reshaped(record("scatter", operands, (("key", key), ("mode", mode))), x.type.shape)
+
+
+def _reshaped(x: Expr, shape: Shape) -> Expr:
+    return x if x.type.shape == shape else record("reshape", (x,), (("shape", shape),))
 
 
 def _select(shape: Shape, parts: tuple[Any, ...]) -> Selection:
     # The axes of a part depend on those after an ellipsis, so lay out the key first.
     key: list[Any] = []
     operands: list[tuple[int, Expr]] = []
+    flags: list[int] = []
     for part in parts:
         if part is None:
             key.append(None)
@@ -55,10 +73,13 @@ def _select(shape: Shape, parts: tuple[Any, ...]) -> Selection:
         else:
             index = _index_operand(part)
             if _is_mask(index) and not index.type.shape:
-                raise OutOfBoundsError("a boolean scalar is no index; use where")
+                flags.append(len(key))
+                index = from_host(_fetch(index)[None])
             operands.append((len(key), index))
             key += [OPERAND] * (len(index.type.shape) if _is_mask(index) else 1)
-    axes = first_axes(tuple(key), len(shape))
+    axes = first_axes(tuple(key), len(shape) + len(flags))
+    for position in flags:
+        shape = (*shape[: axes[position]], 1, *shape[axes[position] :])
     indices: list[Expr] = []
     for position, index in operands:
         axis = axes[position]
@@ -68,14 +89,14 @@ def _select(shape: Shape, parts: tuple[Any, ...]) -> Selection:
         else:
             _check_known_scalar(index, axis, shape[axis])
             indices.append(astype(index, index.type.dtype))
-    return Selection(tuple(key), tuple(indices))
+    return Selection(tuple(key), tuple(indices), shape)
 
 
 def _bound(bound: Any) -> int | None:
     if bound is None:
         return None
     # Any larger bound means the same, and the wire carries 64 bits.
-    return max(-(2**63) + 1, min(operator.index(bound), 2**63 - 1))
+    return max(-(2**63) + 1, min(as_integer(bound), 2**63 - 1))
 
 
 def _index_operand(part: Any) -> Expr:
@@ -85,7 +106,9 @@ def _index_operand(part: Any) -> Expr:
         if not -(2**63) <= part < 2**63:
             raise OutOfBoundsError(f"index {part} is out of bounds")
         return literal(part, dtypes.int64)
-    return from_host(np.zeros(0, dtypes.int64) if isinstance(part, list) and not part else part)
+    index = from_host(part)
+    is_empty_list = isinstance(part, list | tuple) and index.type.size == 0
+    return from_host(part, dtypes.int64) if is_empty_list else index
 
 
 def _is_mask(index: Expr) -> bool:

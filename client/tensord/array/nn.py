@@ -10,6 +10,7 @@ import ml_dtypes
 
 from tensord.array import elementwise as ew
 from tensord.array import reductions
+from tensord.array.blame import takes_blame
 from tensord.array.creation import asarray, astype, iota, ones, tril
 from tensord.array.expr import record
 from tensord.array.manipulation import broadcast_to, reshape, take_along_axis
@@ -17,7 +18,7 @@ from tensord.array.reductions import widened
 from tensord.array.tensor import Tensor, TensorLike, as_expr
 from tensord.ir import dtypes
 from tensord.ir.errors import InvalidArgumentError
-from tensord.ir.shapes import Axes, as_shape, normalize_axis
+from tensord.ir.shapes import Axes, as_integer, as_shape, normalize_axis
 
 __all__ = [
     "attention",
@@ -35,11 +36,13 @@ __all__ = [
 ]
 
 
+@takes_blame
 def relu(x: TensorLike, /) -> Tensor:
     x = asarray(x)
     return ew.where(x <= 0, False, x)
 
 
+@takes_blame
 def sigmoid(x: TensorLike, /) -> Tensor:
     wide, dtype = widened(x)
     # Only ever exponentiates a non-positive number, so nothing overflows.
@@ -47,11 +50,13 @@ def sigmoid(x: TensorLike, /) -> Tensor:
     return astype(ew.where(wide < 0, small, 1) / (1 + small), dtype)
 
 
+@takes_blame
 def silu(x: TensorLike, /) -> Tensor:
     wide, dtype = widened(x)
     return astype(wide * sigmoid(wide), dtype)
 
 
+@takes_blame
 def gelu(x: TensorLike, /, *, approximate: str = "none") -> Tensor:
     """Exact, or with `approximate="tanh"` as GPT-2 has it."""
     wide, dtype = widened(x)
@@ -60,16 +65,18 @@ def gelu(x: TensorLike, /, *, approximate: str = "none") -> Tensor:
     elif approximate == "tanh":
         gate = ew.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
     else:
-        raise InvalidArgumentError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}")
+        raise InvalidArgumentError(f"approximate is 'none' or 'tanh', not {approximate!r}")
     return astype(0.5 * wide * (1 + gate), dtype)
 
 
+@takes_blame
 def softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
     wide, dtype = widened(x)
     weights = ew.exp(wide - _peak(wide, axis))
     return astype(weights / reductions.sum(weights, axis=axis, keepdims=True), dtype)
 
 
+@takes_blame
 def log_softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
     wide, dtype = widened(x)
     shifted = wide - _peak(wide, axis)
@@ -77,6 +84,7 @@ def log_softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
     return astype(shifted - ew.log(total), dtype)
 
 
+@takes_blame
 def logsumexp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     wide, dtype = widened(x)
     peak = _peak(wide, axis)
@@ -92,6 +100,7 @@ def _peak(x: Tensor, axis: Axes) -> Tensor:
     return ew.where(ew.isfinite(peak), peak, 0)
 
 
+@takes_blame
 def layer_norm(
     x: TensorLike,
     /,
@@ -102,12 +111,13 @@ def layer_norm(
 ) -> Tensor:
     """Normalizes over the trailing axes that have `normalized_shape`: by default, the last."""
     wide, dtype = widened(x)
-    axes = _trailing_axes("layer_norm", wide, normalized_shape)
+    axes = _trailing_axes(wide, normalized_shape, weight, bias)
     centred = wide - reductions.mean(wide, axis=axes, keepdims=True)
     normal = rms_norm(centred, normalized_shape, weight, eps)
     return astype(normal if bias is None else normal + bias, dtype)
 
 
+@takes_blame
 def rms_norm(
     x: TensorLike,
     /,
@@ -117,19 +127,24 @@ def rms_norm(
 ) -> Tensor:
     """Divides by the root mean square. `eps` defaults to the epsilon of the working dtype."""
     wide, dtype = widened(x)
-    axes = _trailing_axes("rms_norm", wide, normalized_shape)
+    axes = _trailing_axes(wide, normalized_shape, weight)
     eps = float(ml_dtypes.finfo(wide.dtype).eps) if eps is None else eps
     normal = wide / ew.sqrt(reductions.mean(wide * wide, axis=axes, keepdims=True) + eps)
     return astype(normal if weight is None else normal * weight, dtype)
 
 
-def _trailing_axes(op: str, x: Tensor, shape: int | Sequence[int] | None) -> tuple[int, ...]:
+def _trailing_axes(
+    x: Tensor, shape: int | Sequence[int] | None, *parameters: TensorLike
+) -> tuple[int, ...]:
     sizes = x.shape[-1:] if shape is None else as_shape(shape)
     if not sizes or x.shape[-len(sizes) :] != sizes:
-        raise InvalidArgumentError(f"{op}: {x._expr.type} does not end in {list(sizes)}")
+        raise InvalidArgumentError(f"the shape {list(x.shape)} does not end in {list(sizes)}")
+    if any(p is not None and as_expr(p, copy=False).type.shape != sizes for p in parameters):
+        raise InvalidArgumentError(f"a weight or bias must have the shape {list(sizes)}")
     return tuple(range(-len(sizes), 0))
 
 
+@takes_blame
 def attention(
     query: TensorLike,
     key: TensorLike,
@@ -147,7 +162,7 @@ def attention(
     """
     (q, dtype), (k, _), (v, _) = widened(query), widened(key), widened(value)
     if min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa:
-        raise InvalidArgumentError(f"attention: needs tensors of rank {2 + enable_gqa} or more")
+        raise InvalidArgumentError(f"needs tensors of rank {2 + enable_gqa} or more")
     if enable_gqa:
         k, v = _repeat_heads(k, q.shape[-3]), _repeat_heads(v, q.shape[-3])
     scores = (q @ k.mT) * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
@@ -165,29 +180,31 @@ def attention(
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     *batch, groups, positions, features = x.shape
     if groups == 0 or heads % groups:
-        raise InvalidArgumentError(f"attention: {heads} heads do not divide into {groups} groups")
+        raise InvalidArgumentError(f"{heads} heads do not divide into {groups} groups")
     spread = broadcast_to(
         x[..., None, :, :], (*batch, groups, heads // groups, positions, features)
     )
     return reshape(spread, (*batch, heads, positions, features))
 
 
+@takes_blame
 def top_k(
     x: TensorLike, /, k: int, axis: int = -1, *, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
     """The `k` largest elements in order, and their indices. Among equals the first comes first."""
     x = asarray(x)
     axis = normalize_axis(axis, x.ndim)
-    if not 0 <= k <= x.shape[axis]:
-        raise InvalidArgumentError(f"top_k: cannot take {k} from axis {axis} of {x._expr.type}")
+    if not 0 <= as_integer(k) <= x.shape[axis]:
+        raise InvalidArgumentError(f"cannot take {k} from axis {axis} of {x._expr.type}")
     order = reductions.argsort(x, axis=axis, descending=largest)
     indices = order[(*[slice(None)] * axis, slice(k))]
     return take_along_axis(x, indices, axis=axis), indices
 
 
+@takes_blame
 def one_hot(x: TensorLike, /, num_classes: int, *, dtype: object = dtypes.int64) -> Tensor:
     """Adds a last axis with a 1 at each index. An index outside the classes fails the step."""
-    (count,) = as_shape(num_classes)
+    count = as_integer(num_classes)
     message = f"one_hot: index {{}} is out of bounds for {count} classes"
     bounds = (("high", count - 1), ("low", 0), ("message", message))
     classes = Tensor(record("check_range", (as_expr(x),), bounds))

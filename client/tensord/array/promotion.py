@@ -1,10 +1,12 @@
 """Writes the casts that promotion calls for, so that kernels never promote."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from tensord.array.blame import blame
 from tensord.array.expr import Expr, WeakExpr, record, record_typed
 from tensord.array.host import literal
 from tensord.ir import dtypes
@@ -64,6 +66,16 @@ def cast(x: Operand, dtype: DType) -> Expr:
     return astype(x, dtype)
 
 
+def saturate(x: Operand, dtype: DType) -> Expr:
+    """An integer as the nearest one that `dtype` holds."""
+    low, high = dtypes.integer_range(dtype)
+    if not isinstance(x, Expr):
+        return literal(min(max(int(x.real), low), high), dtype)
+    least, greatest = dtypes.integer_range(x.type.dtype)
+    x = elementwise("maximum", x, low) if least < low else x
+    return astype(elementwise("minimum", x, high) if greatest > high else x, dtype)
+
+
 def cast_into(op: str, x: Operand, dtype: DType) -> Expr:
     """The cast for a value that goes into an existing tensor, whose dtype stays."""
     if not dtypes.holds_kind(dtype, dtype_of(x)):
@@ -74,13 +86,14 @@ def cast_into(op: str, x: Operand, dtype: DType) -> Expr:
 
 
 def elementwise(op: str, *operands: Operand) -> Expr:
-    promoted = result_dtype(operands)
-    if op in COMPARISONS and all(KINDS[dtype_of(x)] in "iu" for x in operands):
-        return _compare_integers(op, *operands)
-    dtype = operand_dtype(op, promoted)
-    weak = all(map(is_weak, operands)) and any(isinstance(x, Expr) for x in operands)
-    kind = WeakExpr if weak else Expr
-    return record(op, tuple([cast(x, dtype) for x in operands]), (), kind)
+    try:
+        if op in COMPARISONS and all(KINDS[dtype_of(x)] in "iu" for x in operands):
+            return _compare_integers(op, *operands)
+        dtype = operand_dtype(op, result_dtype(operands))
+        weak = all(map(is_weak, operands)) and any(isinstance(x, Expr) for x in operands)
+        return record(op, tuple([cast(x, dtype) for x in operands]), (), WeakExpr if weak else Expr)
+    except InvalidArgumentError as error:
+        raise blame(op, error, operands) from None
 
 
 def binary(op: str, a: Expr, b: Operand, *, reflected: bool = False) -> Expr:
@@ -109,8 +122,11 @@ def _without_casts(op: str, a: TensorType, b: Any) -> TensorType | None:
 
 
 def matmul(a: Expr, b: Expr) -> Expr:
-    dtype = dtypes.promote(a.type.dtype, b.type.dtype)
-    return record("matmul", (astype(a, dtype), astype(b, dtype)))
+    try:
+        dtype = dtypes.promote(a.type.dtype, b.type.dtype)
+        return record("matmul", (astype(a, dtype), astype(b, dtype)))
+    except InvalidArgumentError as error:
+        raise blame("matmul", error, (a, b)) from None
 
 
 def concat(parts: Sequence[Operand], axis: int) -> Expr:
@@ -131,9 +147,9 @@ def stack(parts: Sequence[Operand], axis: int) -> Expr:
 
 def _compare_integers(op: str, a: Operand, b: Operand) -> Expr:
     """Exact for any two integers, though no dtype holds both int64 and uint64."""
-    a, b = _as_integer_tensor(a, b), _as_integer_tensor(b, a)
+    a, b = _comparable(a, b), _comparable(b, a)
     dtype = dtypes.promote(a.type.dtype, b.type.dtype)
-    if KINDS[dtype] in "iu":
+    if KINDS[dtype] in "iu" or dtypes.float64 in (a.type.dtype, b.type.dtype):
         return record(op, (astype(a, dtype), astype(b, dtype)))
     signed, if_negative = (a, (-1, 0)) if KINDS[a.type.dtype] == "i" else (b, (0, -1))
     negative = record("less", (signed, literal(0, signed.type.dtype)))
@@ -141,11 +157,13 @@ def _compare_integers(op: str, a: Operand, b: Operand) -> Expr:
     return record("where", (negative, literal(_COMPARE[op](*if_negative), dtypes.bool_), unsigned))
 
 
-def _as_integer_tensor(x: Operand, other: Operand) -> Expr:
+def _comparable(x: Operand, other: Operand) -> Expr:
+    """An integer as a tensor. One beyond 64 bits compares with any tensor as an infinity does."""
     if isinstance(x, Expr):
         return x
     assert isinstance(x, int)
-    low, high = dtypes.integer_range(dtype_of(other))
-    if low <= x <= high:
-        return literal(x, dtype_of(other))
-    return literal(x, dtypes.int64 if x < 2**63 else dtypes.uint64)
+    for dtype in (dtype_of(other), dtypes.int64, dtypes.uint64):
+        low, high = dtypes.integer_range(dtype)
+        if low <= x <= high:
+            return literal(x, dtype)
+    return literal(math.inf if x > 0 else -math.inf, dtypes.float64)

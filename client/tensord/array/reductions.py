@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from tensord.array import promotion
+from tensord.array.blame import takes_blame
 from tensord.array.creation import asarray, astype, full
 from tensord.array.elementwise import conj, real, sqrt
 from tensord.array.expr import record
@@ -32,6 +33,7 @@ def _accumulating(x: TensorLike, dtype: Any) -> Tensor:
     return Tensor(promotion.astype(expr, target))
 
 
+@takes_blame
 def sum(
     x: TensorLike, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False
 ) -> Tensor:
@@ -39,30 +41,36 @@ def sum(
     return _reduce("sum", _accumulating(x, dtype), axis, keepdims)
 
 
+@takes_blame
 def prod(
     x: TensorLike, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False
 ) -> Tensor:
     return _reduce("prod", _accumulating(x, dtype), axis, keepdims)
 
 
+@takes_blame
 def max(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """NaN if any element is NaN."""
     return _reduce("max", x, axis, keepdims)
 
 
+@takes_blame
 def min(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """NaN if any element is NaN."""
     return _reduce("min", x, axis, keepdims)
 
 
+@takes_blame
 def all(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _reduce("all", astype(x, dtypes.bool_), axis, keepdims)
 
 
+@takes_blame
 def any(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _reduce("any", astype(x, dtypes.bool_), axis, keepdims)
 
 
+@takes_blame
 def count_nonzero(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return sum(astype(x, dtypes.bool_), axis=axis, keepdims=keepdims)
 
@@ -78,11 +86,13 @@ def _count(x: Tensor, axis: Axes) -> int:
     return math.prod(x.shape[i] for i in normalize_axes(axis, x.ndim))
 
 
+@takes_blame
 def mean(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     wide, dtype = widened(x)
     return astype(sum(wide, axis=axis, keepdims=keepdims) / _count(wide, axis), dtype)
 
 
+@takes_blame
 def var(
     x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
@@ -92,6 +102,7 @@ def var(
     return astype(total / builtins.max(_count(wide, axis) - correction, 0), dtypes.real_part(dtype))
 
 
+@takes_blame
 def std(
     x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
@@ -109,11 +120,13 @@ def _arg_reduce(op: str, x: TensorLike, axis: int | None, keepdims: bool) -> Ten
     return reshape(found, [1 if i in axes else size for i, size in enumerate(x.shape)])
 
 
+@takes_blame
 def argmax(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The first place of the greatest element, or of a NaN."""
     return _arg_reduce("argmax", x, axis, keepdims)
 
 
+@takes_blame
 def argmin(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The first place of the least element, or of a NaN."""
     return _arg_reduce("argmin", x, axis, keepdims)
@@ -121,7 +134,7 @@ def argmin(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False)
 
 def _cumulative(op: str, x: Tensor, axis: int | None, initial: int | None) -> Tensor:
     if axis is None and x.ndim != 1:
-        raise InvalidArgumentError(f"{op}: needs an axis for {x._expr.type}")
+        raise InvalidArgumentError(f"needs an axis for {x._expr.type}")
     axis = normalize_axis(axis or 0, x.ndim)
     result = _along(op, x, axis)
     if initial is None:
@@ -130,6 +143,7 @@ def _cumulative(op: str, x: Tensor, axis: int | None, initial: int | None) -> Te
     return concat([first, result], axis=axis)
 
 
+@takes_blame
 def cumulative_sum(
     x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -137,6 +151,7 @@ def cumulative_sum(
     return _cumulative("cumulative_sum", _accumulating(x, dtype), axis, initial)
 
 
+@takes_blame
 def cumulative_prod(
     x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -144,6 +159,7 @@ def cumulative_prod(
     return _cumulative("cumulative_prod", _accumulating(x, dtype), axis, initial)
 
 
+@takes_blame
 def sort(
     x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
@@ -153,6 +169,7 @@ def sort(
     return _along("sort", asarray(x), axis)
 
 
+@takes_blame
 def argsort(
     x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:

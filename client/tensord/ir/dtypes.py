@@ -57,9 +57,10 @@ def as_dtype(spec: Any) -> DType:
         dtype = np.dtype(spec)
         if dtype.kind in "SUT":
             return string
-        if dtype in KINDS:
+        # To NumPy, any class that it doesn't know means `object`.
+        if dtype in KINDS and (dtype != string or spec is object or isinstance(spec, np.dtype)):
             return BY_NAME[NAMES[dtype]]
-        if dtype.newbyteorder() in KINDS:
+        if not dtype.isnative:
             return as_dtype(dtype.newbyteorder())
     raise InvalidArgumentError(f"unknown dtype {spec!r:.60}; choose from {', '.join(BY_NAME)}")
 

@@ -73,13 +73,7 @@ def _elementwise(op: str, /, *operands: TensorType) -> TensorType:
     spec = ELEMENTWISE[op]
     _require(len(operands) == spec.arity, f"takes {spec.arity} operands, not {len(operands)}")
     dtype = _common_dtype(spec.kinds, *operands)
-    try:
-        return TensorType(spec.returns(dtype), broadcast(*(x.shape for x in operands)))
-    except InvalidArgumentError as error:
-        x, y = operands
-        raise InvalidArgumentError(
-            f"cannot broadcast {x} with {y}:{error.message.rpartition(':')[2]}"
-        ) from None
+    return TensorType(spec.returns(dtype), broadcast(*(x.shape for x in operands), of=operands))
 
 
 def _constant(*, value: Constant) -> TensorType:
@@ -118,7 +112,8 @@ def _reshape(x: TensorType, *, shape: Shape) -> TensorType:
 
 
 def _broadcast_to(x: TensorType, *, shape: Shape) -> TensorType:
-    fits = broadcast(x.shape, checked_shape(shape)) == shape
+    trailing = zip(reversed(x.shape), reversed(checked_shape(shape)), strict=False)
+    fits = len(x.shape) <= len(shape) and all(size in (1, target) for size, target in trailing)
     _require(fits, f"cannot broadcast {x} to {list(shape)}")
     return TensorType(x.dtype, shape)
 
@@ -134,10 +129,8 @@ def _concat(*parts: TensorType, axis: int) -> TensorType:
     _axes((axis,), first)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
-        fits = len(part.shape) > axis and (part.shape[:axis], part.shape[axis + 1 :]) == (
-            before,
-            after,
-        )
+        others = part.shape[:axis] + part.shape[axis + 1 :]
+        fits = len(part.shape) == len(first.shape) and others == before + after
         _require(fits, f"cannot join {first} and {part} along axis {axis}")
     return TensorType(dtype, (*before, sum(part.shape[axis] for part in parts), *after))
 
@@ -192,7 +185,8 @@ def _matmul(a: TensorType, b: TensorType) -> TensorType:
     _require(bool(a.shape and b.shape), f"{problem}: a scalar has no axis to contract")
     inner, columns = (b.shape[-2], b.shape[-1:]) if len(b.shape) > 1 else (b.shape[0], ())
     _require(a.shape[-1] == inner, f"{problem}: {a.shape[-1]} != {inner}")
-    return TensorType(dtype, (*broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns))
+    batch = broadcast(a.shape[:-2], b.shape[:-2], of=(a, b))
+    return TensorType(dtype, (*batch, *a.shape[-2:-1], *columns))
 
 
 RULES: dict[str, Callable[..., TensorType]] = {
