@@ -3,8 +3,12 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 READY := .venv/.ready
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+# Programs from conda-forge. Where they are on the PATH already, `make tools` is not needed.
+TOOLS := $(CURDIR)/build/tools
+export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: serve test test-slow bench lint format protos lock
+.PHONY: serve test test-slow test-grpcurl test-image test-install bench
+.PHONY: lint lint-protos check-protos format protos lock tools
 
 serve: $(READY)
 	$(BIN)/tensord serve $(ARGS)
@@ -15,6 +19,10 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
 
+# These need more than Python: tests/delivery/conftest.py says what.
+test-grpcurl test-image test-install: test-%: $(READY)
+	$(BIN)/pytest tests/delivery -m $* $(ARGS)
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -23,6 +31,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-protos:
+	cd protos && buf lint
+
+check-protos: protos
+	git diff --exit-code HEAD -- client/tensord/v1
+	! git ls-files --others --exclude-standard client/tensord/v1 | grep .
 
 format: $(READY)
 	$(BIN)/ruff format
@@ -34,6 +49,9 @@ protos: $(UV)
 lock: $(UV)
 	$(LOCK) pyproject.toml --extra server --group dev -o requirements/dev.txt
 	$(LOCK) pyproject.toml --extra server -c requirements/dev.txt -o requirements/server.txt
+
+tools:
+	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge buf grpcurl
 
 $(UV):
 	$(PYTHON) -m venv .venv
