@@ -30,6 +30,11 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
+    @property
+    def bytes_transferred(self) -> int:
+        """How much of large tensors has gone either way. Poll it to show a transfer's progress."""
+        return self._connection.transferred
+
     def session(
         self,
         name: str | None = None,

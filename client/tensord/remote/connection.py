@@ -20,18 +20,20 @@ from tensord.ir.errors import (
     FailedPreconditionError,
     UnavailableError,
 )
+from tensord.remote.call import Ended
 from tensord.remote.request import Request, Traffic
 from tensord.remote.stream import Stream
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import from_status
-from tensord.wire.framing import Packet
 
 # How long calls wait for a server that cannot be reached, unless their timeout is shorter.
 RECONNECT_SECONDS = 30.0
+_PING_SECONDS = 1.0
 # Submitting blocks while this much is unanswered.
 _WINDOW_COMMANDS = 2048
 _WINDOW_BYTES = 256 << 20
 _RETRYABLE = (
+    grpc.StatusCode.OK,
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.INTERNAL,
@@ -43,6 +45,8 @@ class Connection:
     def __init__(self, address: str, channel: grpc.Channel, token: str | None, timeout: float):
         self.address, self.timeout = address, timeout
         self.patience = RECONNECT_SECONDS
+        # The bytes of large tensors moved so far, either way, for progress bars.
+        self.transferred = 0
         self._channel = channel
         self._metadata = [("tensord-client", secrets.token_hex(16))]
         if token:
@@ -52,6 +56,8 @@ class Connection:
         self._lock = threading.Lock()
         self._has_room = threading.Condition(self._lock)
         self._stream: Stream | None = None
+        # The last stream that we ended ourselves. Its next reader finds out, and opens another.
+        self._cancelled: Stream | None = None
         self._sequence = 0
         self._pending: dict[int, Request] = {}
         self._pending_bytes = 0
@@ -84,8 +90,8 @@ class Connection:
                 if oldest.session == session:
                     command.acknowledged = oldest.sequence
                     break
-            request.packet = Packet(message.SerializeToString(), attachments)
-            request.size = size = len(request.packet.message)
+            request.message, request.sends = message.SerializeToString(), attachments
+            request.size = size = len(request.message)
             if attachments:
                 request.size = size = size + sum(array.nbytes for array in attachments)
             self._pending_bytes += size
@@ -143,10 +149,8 @@ class Connection:
             return None
         try:
             replies, size, attachments = stream.receive()
-        except grpc.RpcError as error:
-            return self._broke(stream, error.code(), error.details() or "")
-        except StopIteration:
-            return self._broke(stream, grpc.StatusCode.UNAVAILABLE, "the server ended the stream")
+        except Ended as end:
+            return self._broke(stream, end.code, end.details)
         except MemoryError:
             return self._broke(stream, grpc.StatusCode.DATA_LOSS, "no memory here for the reply")
         self._outage = None
@@ -169,19 +173,20 @@ class Connection:
     def _open(self) -> Stream | None:
         with self._lock:
             if self._stream is None and self._pending:
-                self._stream = Stream(self._channel, self._metadata)
+                self._stream = Stream(self._channel, self._metadata, self._count_chunk)
                 for request in self._pending.values():
                     self._stream.send(request)
             return self._stream
 
+    def _count_chunk(self, size: int) -> None:
+        self.transferred += size
+
     def _broke(self, stream: Stream, code: grpc.StatusCode, details: str) -> None:
-        with self._lock:
-            was_current = self._stream is stream
-            if was_current:
-                self._stream = None
-            pending = list(self._pending.values())
         stream.cancel()
-        if not was_current:
+        with self._lock:
+            self._stream = None
+            pending = list(self._pending.values())
+        if stream is self._cancelled:
             return
         if code not in _RETRYABLE:
             self._abandon(pending, lambda: from_status(code, details))
@@ -202,15 +207,16 @@ class Connection:
         """Fails requests. The stream goes too, as it may be sending from their callers' arrays."""
         with self._lock:
             taken = [request for request in requests if self._take(request.sequence)]
-            stream, self._stream = self._stream, None
-        if stream is not None:
-            stream.cancel()
+            self._cancelled = self._stream
+            if self._stream is not None:
+                self._stream.cancel()
         for request in taken:
             request.error = error()
             request.finish()
 
     def _keep(self) -> None:
-        """Runs chores, enforces deadlines, and keeps a stream open so that sessions last."""
+        """Runs chores, enforces deadlines, and keeps a stream open."""
+        last_sequence, last_active = 0, 0.0
         while not self._is_closed:
             try:
                 self._chores.get(timeout=min(0.25, self.timeout / 8))()
@@ -219,15 +225,13 @@ class Connection:
             except Error:
                 continue  # The client was closed meanwhile.
             self._fail_overdue()
-            if (
-                self._sequence
-                and not self._pending
-                and (not self._stream or self._stream.has_ended)
-            ):
+            if self._pending or self._sequence != last_sequence:
+                last_sequence, last_active = self._sequence, time.monotonic()
+            elif last_sequence and time.monotonic() > last_active + _PING_SECONDS:
                 self.defer(self._ping)
-                time.sleep(0.1)
 
     def _ping(self) -> None:
+        """A stream's end shows only to a reader, and without a stream our sessions would expire."""
         ignored = Request(Traffic(), on_done=lambda _: None)
         self.send(ignored, pb.ExecuteRequest(commands=[pb.Command()]))
 

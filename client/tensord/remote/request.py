@@ -11,7 +11,7 @@ from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import Error, ResourceExhaustedError
 from tensord.ir.graph import Program
 from tensord.v1 import runtime_pb2 as pb
-from tensord.wire.framing import CHUNK_BYTES, MAX_MESSAGE_BYTES, Packet
+from tensord.wire.framing import CHUNK_BYTES, MAX_MESSAGE_BYTES
 from tensord.wire.graphs import MAX_NODES, encode_program
 
 # Leaves room for the commands that may share a message with a large one.
@@ -61,7 +61,9 @@ class Request:
     sequence: int
     session: str
     deadline: float
-    packet: Packet
+    # The serialized command, and its attachments.
+    message: bytes
+    sends: Sequence[HostArray]
     size = 0
     reply: pb.Reply | None = None
     attachments: Sequence[HostArray] = ()

@@ -1,76 +1,90 @@
 """One `Execute` stream: what is sent on it, and the replies that come back."""
 
-import queue
-from collections.abc import Iterator, Sequence
-from typing import Any
+import collections
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 
 from tensord.ir.dtypes import HostArray
+from tensord.remote.call import Call
 from tensord.remote.request import Definition, Request
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
 from tensord.wire.graphs import MAX_DEFINED_WEIGHT
 
-EXECUTE = "/tensord.v1.Runtime/Execute"
+_EXECUTE = b"/tensord.v1.Runtime/Execute"
 
 
 class Stream:
-    def __init__(self, channel: grpc.Channel, metadata: Sequence[tuple[str, str]]) -> None:
-        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        self.send = self._outbox.put
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        metadata: Sequence[tuple[str, str]],
+        on_chunk: Callable[[int], None],
+    ) -> None:
+        self._call = Call(channel, _EXECUTE, metadata)
+        self._on_chunk = on_chunk
+        self.cancel = self._call.cancel
+        # Guards all below. gRPC takes one message at a time, and the rest wait here.
+        self._lock = threading.Lock()
+        self._is_sending = False
+        self._outbox: collections.deque[Request] = collections.deque()
+        self._chunks: Iterator[bytes] | None = None
         # The weights of the programs defined on this stream, least recently used first.
         self._defined: dict[int, int] = {}
         self._defined_weight = 0
-        execute: Any = channel.stream_stream(EXECUTE)
-        self._call = execute(self._messages(), metadata=tuple(metadata))
 
-    @property
-    def has_ended(self) -> bool:
-        return bool(self._call.done())
-
-    def cancel(self) -> None:
-        self._call.cancel()
-        self._outbox.put(None)
+    def send(self, request: Request) -> None:
+        with self._lock:
+            self._outbox.append(request)
+            if not self._is_sending:
+                self._is_sending = True
+                self._call.send(self._next_commands())
 
     def receive(self) -> tuple[Sequence[pb.Reply], int, Sequence[HostArray]]:
         """Blocks for some replies, with their size and the attachments of the last.
 
-        Only one thread at a time may call it.
+        It also keeps the sending going. Only one thread at a time may call it.
         """
-        data = next(self._call)
+        data = self._call.receive(self._send_more)
         replies = pb.ExecuteResponse.FromString(data).replies[:]
         if not replies or not replies[-1].attachments:
             return replies, len(data), ()
         assembler = framing.Assembler(replies[-1].attachments)
         while not assembler.is_complete:
-            chunk = framing.chunk_in(next(self._call))
+            chunk = framing.chunk_in(self._call.receive(self._send_more))
             assert chunk is not None
             assembler.add(chunk)
+            self._on_chunk(len(chunk))
         return replies, len(data), assembler.arrays
 
-    def _messages(self) -> Iterator[bytes]:
-        """Runs in gRPC's thread. Messages cost more than bytes, so what waits goes as one."""
-        while (request := self._outbox.get()) is not None:
-            parts: list[bytes] = []
-            size = 0
-            while True:
-                if request.definition is not None:
-                    size += self._define(request, request.definition, parts)
-                message, attachments, _ = request.packet
-                parts.append(message)
-                size += len(message)
-                if attachments or size >= framing.CHUNK_BYTES or self._outbox.empty():
-                    break
-                if (request := self._outbox.get()) is None:
-                    return
-            if self._defined_weight > MAX_DEFINED_WEIGHT // 16:
-                parts.append(self._forget_oldest())
-            del request
-            yield b"".join(parts)
-            for array in attachments:
-                yield from framing.chunks(array)
-            attachments = array = ()  # type: ignore[assignment]
+    def _send_more(self) -> None:
+        with self._lock:
+            if self._chunks is not None and (chunk := next(self._chunks, None)) is not None:
+                self._on_chunk(len(chunk))
+                return self._call.send(chunk)
+            self._chunks = None
+            self._is_sending = bool(self._outbox)
+            return self._call.send(self._next_commands()) if self._outbox else None
+
+    def _next_commands(self) -> bytes:
+        """Messages cost more than bytes, so the commands that are waiting go as one."""
+        parts: list[bytes] = []
+        size = 0
+        while self._outbox and size < framing.CHUNK_BYTES:
+            request = self._outbox.popleft()
+            if request.definition is not None:
+                size += self._define(request, request.definition, parts)
+            parts.append(request.message)
+            size += len(request.message)
+            if request.sends:
+                self._chunks = itertools.chain.from_iterable(map(framing.chunks, request.sends))
+                break
+        if self._defined_weight > MAX_DEFINED_WEIGHT // 16:
+            parts.append(self._forget_oldest())
+        return b"".join(parts)
 
     def _define(self, request: Request, definition: Definition, parts: list[bytes]) -> int:
         is_new = self._defined.pop(definition.id, None) is None

@@ -1,0 +1,72 @@
+"""A two-way gRPC call that runs in the threads that use it.
+
+grpcio's public stream sends from one helper thread and polls from another, and those hops cost more
+than all else that the client does for a tiny step. So this module, and no other, uses the layer
+beneath, on which grpcio's own blocking calls are written.
+
+That layer frees a call when its last event is taken, or when a signal interrupts the wait, and to
+ask for another event then would crash the process. So `_due` may err low, but never high.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+import grpc._cython.cygrpc as cygrpc
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_OPENED, _ENDED, _SENT, _RECEIVED = range(4)
+
+
+class Ended(Exception):
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        self.code, self.details = code, details
+
+
+class Call:
+    def __init__(self, channel: Any, method: bytes, metadata: Sequence[tuple[str, str]]) -> None:
+        batches = (
+            ((cygrpc.SendInitialMetadataOperation(tuple(metadata), 0),), _OPENED),
+            ((cygrpc.ReceiveInitialMetadataOperation(0),), _OPENED),
+            ((cygrpc.ReceiveStatusOnClientOperation(0),), _ENDED),
+        )
+        self._call = channel._channel.segregated_call(0, method, None, None, None, None, batches)
+        self._lock = threading.Lock()
+        self._due = len(batches)
+        self._status: tuple[grpc.StatusCode, str] | None = None
+        self._is_interrupted = False
+
+    def send(self, message: bytes) -> None:
+        """Starts to send. The next may follow once `receive` has called its `on_sent`."""
+        self._start(cygrpc.SendMessageOperation(message, 0), _SENT)
+
+    def receive(self, on_sent: Callable[[], None]) -> bytes:
+        """Blocks for a message, or raises `Ended`. Only one thread at a time may call it."""
+        if self._is_interrupted:
+            raise Ended(grpc.StatusCode.CANCELLED, "a wait was interrupted")
+        self._is_interrupted = True
+        self._start(cygrpc.ReceiveMessageOperation(0), _RECEIVED)
+        while self._status is None or self._due > 0:
+            event = self._call.next_event()
+            with self._lock:
+                self._due -= 1
+            if event.tag == _RECEIVED:
+                if (message := event.batch_operations[0].message()) is not None:
+                    self._is_interrupted = False
+                    return message  # type: ignore[no-any-return]
+            elif event.tag == _SENT:
+                if event.success and self._status is None:
+                    on_sent()
+            elif event.tag == _ENDED:
+                status = event.batch_operations[0]
+                self._status = _CODES[status.code()], status.details() or ""
+        raise Ended(*self._status)
+
+    def cancel(self) -> None:
+        self._call.cancel(cygrpc.StatusCode.cancelled, "cancelled by the client")
+
+    def _start(self, operation: Any, tag: int) -> None:
+        with self._lock:
+            if self._call.operate((operation,), tag):
+                self._due += 1
