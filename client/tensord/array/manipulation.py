@@ -109,14 +109,14 @@ def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
         raise ResourceExhaustedError(
             f"unstack: {x.shape[axis]} is above the limit of {_MAX_UNSTACKED}"
         )
-    return tuple(+x[(*[_ALL] * axis, i)] for i in range(x.shape[axis]))
+    return tuple(_selected(x, *[_ALL] * axis, i) for i in range(x.shape[axis]))
 
 
 @takes_blame
 def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
     x = asarray(x)
     axes = normalize_axes(axis, x.ndim)
-    return +x[tuple(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim))]
+    return _selected(x, *(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim)))
 
 
 @takes_blame
@@ -151,7 +151,7 @@ def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> T
     x = asarray(x)
     if axis is None and x.ndim != 1:
         raise InvalidArgumentError(f"needs an axis for {x._expr.type}")
-    return +x[(*[_ALL] * normalize_axis(axis or 0, x.ndim), _integers(indices))]
+    return _selected(x, *[_ALL] * normalize_axis(axis or 0, x.ndim), _integers(indices))
 
 
 @takes_blame
@@ -161,7 +161,12 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
         raise InvalidArgumentError(f"{x._expr.type} and {indices._expr.type} differ in rank")
     key = [reshape(iota(n), (n,) + (1,) * (x.ndim - i - 1)) for i, n in enumerate(x.shape)]
     key[normalize_axis(axis, x.ndim)] = indices
-    return +x[tuple(key)]
+    return _selected(x, *key)
+
+
+def _selected(x: Tensor, *key: object) -> Tensor:
+    """`x[key]` as a tensor of its own, which takes item assignment even if `x` is a variable."""
+    return +x[key]
 
 
 def _integers(indices: TensorLike) -> Tensor:

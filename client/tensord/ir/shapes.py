@@ -20,7 +20,7 @@ def broadcast(*shapes: Shape, of: Sequence[TensorType] = ()) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size not in (1, result[axis]):
-                listed = " with ".join(map(str, of or [list(shape) for shape in shapes]))
+                listed = " with ".join(map(str, of) if of else (str(list(s)) for s in shapes))
                 raise InvalidArgumentError(f"cannot broadcast {listed}: {result[axis]} != {size}")
     return tuple(result)
 

@@ -25,19 +25,40 @@ Array: TypeAlias = Any
 Kernel: TypeAlias = Callable[..., Array]
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
+_BITS = {2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
+_MOVES = ("concat", "permute_dims", "where")
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 def kernel_for(node: Node, xp: ModuleType) -> Kernel:
     """The function from a node's operands to its result."""
+    kernel: Kernel
     if node.op in KERNELS:
-        return functools.partial(KERNELS[node.op], xp, **dict(node.attributes))
-    function: Kernel = getattr(xp, node.op)
-    return functools.partial(function, **dict(node.attributes)) if node.attributes else function
+        kernel = functools.partial(KERNELS[node.op], xp, **dict(node.attributes))
+    else:
+        kernel = getattr(xp, node.op)
+        kernel = functools.partial(kernel, **dict(node.attributes)) if node.attributes else kernel
+    return _on_bits(kernel) if xp is not np and node.op in _MOVES else kernel
+
+
+def _on_bits(move: Kernel) -> Kernel:
+    """XLA moves bfloat16 by way of float32, which flushes subnormals and rewrites NaNs."""
+
+    def kernel(*operands: Array) -> Array:
+        if operands[-1].dtype != dtypes.bfloat16:
+            return move(*operands)
+        bits = [x.view(dtypes.uint16) if x.dtype == dtypes.bfloat16 else x for x in operands]
+        return move(*bits).view(dtypes.bfloat16)
+
+    return kernel
 
 
 def _in_float32(kernel: Kernel) -> Kernel:
-    """NumPy sums 16-bit floats in 16 bits, multiplies them slowly, and misorders bfloat16 NaNs."""
+    """Rounds a 16-bit float once, at the end.
+
+    Both libraries would round each partial result. NumPy also multiplies such matrices slowly, and
+    mishandles bfloat16's NaN and -0.0.
+    """
 
     def widened(xp: ModuleType, *operands: Array, **attributes: Any) -> Array:
         dtype = operands[0].dtype
@@ -80,6 +101,24 @@ def _sign(xp: ModuleType, x: Array) -> Array:
     return xp.sign(x) if xp is np or KINDS[x.dtype] != "f" else xp.where(x == 0, 0, xp.sign(x))
 
 
+def _log2(xp: ModuleType, x: Array) -> Array:
+    if xp is np or KINDS[x.dtype] != "f":
+        return xp.log2(x)
+    # JAX divides by log(2), so a power of two can come out just short of its exponent.
+    mantissa, exponent = xp.frexp(x)
+    return xp.where(mantissa == 0.5, (exponent - 1).astype(x.dtype), xp.log2(x))
+
+
+def _log10(xp: ModuleType, x: Array) -> Array:
+    # In float32, each library misses the exponent of some powers of ten.
+    return xp.log10(x.astype(dtypes.promote(x.dtype, dtypes.float64))).astype(x.dtype)
+
+
+def _nextafter(xp: ModuleType, a: Array, b: Array) -> Array:
+    # From one float16 zero towards the other, NumPy stays put.
+    return np.where(a == b, b, np.nextafter(a, b)) if xp is np else xp.nextafter(a, b)
+
+
 def _floor_divide(xp: ModuleType, a: Array, b: Array) -> Array:
     if KINDS[a.dtype] != "f":
         # For a zero divisor XLA gives -2 or the maximum.
@@ -98,8 +137,14 @@ def _remainder(xp: ModuleType, a: Array, b: Array) -> Array:
 
 
 def _pow(xp: ModuleType, base: Array, exponent: Array) -> Array:
-    if xp is np or KINDS[base.dtype] in "fc":
+    kind = KINDS[base.dtype]
+    if xp is np and kind == "f" and np.count_nonzero(is_root := exponent == 0.5):
+        # NumPy may take a square root instead, which differs for -0.0 and -inf.
+        base = np.where(is_root & ((base == 0) | np.isinf(base)), np.abs(base), base)
+    if xp is np or kind == "f":
         return xp.power(base, exponent)
+    if kind == "c":  # XLA gives NaN for zero to a power that isn't real.
+        return xp.where((base == 0) & (exponent.real > 0), 0, xp.power(base, exponent))
     # JAX looks at only six bits of an integer exponent.
     base, exponent = xp.broadcast_arrays(base, exponent)
 
@@ -111,16 +156,25 @@ def _pow(xp: ModuleType, base: Array, exponent: Array) -> Array:
     return jax.lax.fori_loop(0, 8 * base.dtype.itemsize, square_and_multiply, start)[0]
 
 
-def _extremum(name: str, tie: Kernel) -> Kernel:
+def _extremum(name: str, combine_signs: Kernel) -> Kernel:
     def kernel(xp: ModuleType, a: Array, b: Array) -> Array:
         result = getattr(xp, name)(a, b)
-        if xp is not np or KINDS[a.dtype] != "f":
+        if KINDS[a.dtype] != "f":
+            return result
+        if xp is not np:  # XLA drops NaN when it fuses this into a large reduction.
+            return xp.where(xp.isnan(a) | xp.isnan(b), xp.nan, result)
+        if not (_has_zero(b) and _has_zero(a)):
             return result
         # XLA orders -0.0 below 0.0. NumPy returns whichever its loop happens to.
-        bits = np.dtype(f"u{a.dtype.itemsize}")
-        return np.where(a == b, tie(a.view(bits), b.view(bits)).view(a.dtype), result)
+        bits = _BITS[a.dtype.itemsize]
+        return np.copysign(result, combine_signs(a.view(bits), b.view(bits)).view(a.dtype))
 
     return kernel
+
+
+def _has_zero(x: Array) -> bool:
+    # Counting starts sooner, and comparing is vectorized.
+    return bool(np.count_nonzero(x) < x.size if x.size < 2048 else (x == 0).any())
 
 
 def _check_range(xp: ModuleType, x: Array, *, low: int, high: int, message: str) -> Array:
@@ -140,7 +194,19 @@ def range_error(message: str, culprit: Any) -> OutOfBoundsError:
 
 
 def _constant(xp: ModuleType, *, value: Constant) -> Array:
-    return xp.asarray(value.array())
+    array = value.array()
+    if xp is not np and KINDS[array.dtype] in "fc" and not array.any():
+        # JAX drops `+ 0.0`, which turns -0.0 into 0.0. The barrier is gone before XLA fuses.
+        return jax.lax.optimization_barrier(xp.asarray(array))
+    return xp.asarray(array)
+
+
+def _broadcast_to(xp: ModuleType, x: Array, *, shape: Shape) -> Array:
+    if xp is np or x.dtype != dtypes.bfloat16:
+        return xp.broadcast_to(x, shape)
+    # `_on_bits` is not enough: LLVM sees through it, and holds what a loop repeats as float32.
+    pairs = xp.broadcast_to(jax.lax.bitcast_convert_type(x, dtypes.uint8), (*shape, 2))
+    return jax.lax.bitcast_convert_type(pairs, x.dtype)
 
 
 def _gather(xp: ModuleType, x: Array, *indices: Array, key: Key) -> Array:
@@ -148,7 +214,7 @@ def _gather(xp: ModuleType, x: Array, *indices: Array, key: Key) -> Array:
         return x[native_index(key, indices)]
     if x.size == 0:  # JAX refuses to index an empty axis.
         return xp.zeros(_selected_shape(x, key, indices), x.dtype)
-    return x.at[_xla_index(key, indices)].get(mode="clip")
+    return x.at[_xla_index(x, key, indices)].get(mode="clip")
 
 
 def _scatter(
@@ -160,12 +226,16 @@ def _scatter(
         return x
     if x.dtype == dtypes.bool_:
         mode = {"add": "max", "multiply": "min"}.get(mode, mode)
-    return getattr(x.at[_xla_index(key, indices)], mode)(updates, mode="drop")
+
+    def write(x: Array, updates: Array) -> Array:
+        return getattr(x.at[_xla_index(x, key, indices)], mode)(updates, mode="drop")
+
+    return (_on_bits(write) if mode == "set" else write)(x, updates)
 
 
 def scatter_in_place(x: Array, updates: Array, index: tuple[Any, ...], mode: str) -> Array:
     if mode == "set":
-        x[index] = updates
+        x[tuple(map(_in_order, index))] = updates
     elif any(getattr(part, "ndim", 0) for part in index):
         _UFUNCS[mode].at(x, index, np.broadcast_to(updates, x[index].shape))
     else:  # No place can come twice, so the far faster plain ufunc will do.
@@ -173,7 +243,18 @@ def scatter_in_place(x: Array, updates: Array, index: tuple[Any, ...], mode: str
     return x
 
 
-def _xla_index(key: Key, indices: tuple[Array, ...]) -> tuple[Any, ...]:
+def _in_order(part: Any) -> Any:
+    # NumPy writes in the order of the index's memory, and the last write must be the last index.
+    return np.ascontiguousarray(part) if getattr(part, "ndim", 0) else part
+
+
+def _xla_index(x: Array, key: Key, indices: tuple[Array, ...]) -> tuple[Any, ...]:
+    # A huge step overflows in JAX, and any beyond the longest axis selects the same.
+    reach = max(x.shape, default=1)
+    key = tuple(
+        (*entry[:2], max(-reach, min(entry[2] or 1, reach))) if type(entry) is tuple else entry
+        for entry in key
+    )
     # Adding the axis's size to a negative index would overflow a narrow dtype.
     return native_index(key, [index.astype(dtypes.int64) for index in indices])
 
@@ -220,13 +301,19 @@ KERNELS: dict[str, Kernel] = {
     "check_range": _check_range,
     "erf": _in_float32(_erf),
     "floor_divide": _in_float32(_floor_divide),
+    "hypot": _in_float32(lambda xp, a, b: xp.hypot(a, b)),
+    "log10": _log10,
+    "log2": _in_float32(_log2),
+    "logaddexp": _in_float32(lambda xp, a, b: xp.logaddexp(a, b)),
     "maximum": _extremum("maximum", np.bitwise_and),
     "minimum": _extremum("minimum", np.bitwise_or),
+    "nextafter": _nextafter,
     "pow": _pow,
     "remainder": _in_float32(_remainder),
-    "sign": _sign,
+    "sign": _in_float32(_sign),
     "constant": _constant,
     "iota": lambda xp, *, size: xp.arange(size, dtype=dtypes.int64),
+    "broadcast_to": _broadcast_to,
     "reshape": lambda xp, x, *, shape: x.reshape(shape),
     "permute_dims": lambda xp, x, *, axes: x.transpose(axes),
     "concat": lambda xp, *parts, axis: xp.concatenate(parts, axis=axis),
