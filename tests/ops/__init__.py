@@ -1,0 +1,1 @@
+"""Every op on both tiers, against values from outside tensord."""
