@@ -4,10 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from raw import EXHAUSTED, NOT_FOUND, Runtime, Session, floats, refused
+from raw import NOT_FOUND, Session, floats, refused
 
-import tensord as td
-from servers import Server, wait_until
+from servers import wait_until
 
 TTL = 0.5
 HOLDER = f"""
@@ -72,26 +71,3 @@ def test_the_name_of_a_deleted_session_starts_empty(runtime):
     with runtime.session(name="reused") as second:
         assert second.id != first.id
         assert second.contents() == {}
-
-
-def test_at_the_limit_only_new_sessions_are_refused(tmp_path):
-    with Server(tmp_path, max_sessions=2) as server, Runtime(server.address) as runtime:
-        named, scratch = runtime.session(name="kept"), runtime.session()
-        with refused(EXHAUSTED, "limit of 2 sessions"):
-            runtime.session()
-        assert runtime.session(name="kept").id == named.id
-        scratch.call("CloseSession")
-        newest = runtime.session()
-        assert set(runtime.session_ids()) == {named.id, newest.id}
-
-
-def test_a_client_outlives_a_restart_and_is_told_that_its_scratch_session_did_not(tmp_path):
-    with Server(tmp_path) as server, server.connect() as client:
-        lost = client.session()
-        lost["x"] = 1
-        server.restart()
-        with pytest.raises(td.NotFoundError, match="a restart frees all scratch sessions"):
-            lost["x"] = 2
-        with client.session() as s:
-            s["x"] = 3
-            assert int(s["x"]) == 3

@@ -28,18 +28,36 @@ def test_a_command_reports_an_unreachable_server_in_one_line(deaf_address):
     assert line.startswith(f"tensord: cannot reach the server at {deaf_address}")
 
 
-def test_a_client_recovers_from_a_timeout_and_reports_a_death(tmp_path):
-    with Server(tmp_path) as server, server.connect(timeout=1.5) as client:
-        s = client.session(compile="never")
+@pytest.fixture(scope="module")
+def fragile(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("fragile")) as server:
+        yield server
+
+
+def test_a_client_recovers_from_a_timeout(fragile):
+    with fragile.connect(timeout=1) as client, client.session(compile="never") as s:
         s["x"] = 1
-        server.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(td.DeadlineExceededError, match="may still apply"):
-            s["y"] = 2
-        server.process.send_signal(signal.SIGCONT)
+        fragile.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(td.DeadlineExceededError, match="may still apply"):
+                s["y"] = 2
+        finally:
+            fragile.process.send_signal(signal.SIGCONT)
         assert int(s["x"]) == 1
-        server.kill()
-        with pytest.raises(td.UnavailableError, match=server.address):
-            s["x"] = 3
+
+
+def test_a_client_outlives_its_server_but_a_scratch_session_does_not(fragile):
+    with fragile.connect() as patient, fragile.connect(timeout=1) as hasty:
+        lost = patient.session()
+        fragile.kill()
+        with pytest.raises(td.UnavailableError, match=fragile.address):
+            hasty.sessions()
+        fragile.start()
+        with pytest.raises(td.NotFoundError, match="a restart frees all scratch sessions"):
+            lost["x"] = 1
+        with patient.session() as s:
+            s["x"] = 2
+            assert int(s["x"]) == 2
 
 
 def test_a_closed_client_says_so(server):

@@ -44,29 +44,52 @@ def test_a_second_server_cannot_share_a_port(server, tmp_path):
     assert f"cannot listen on {server.http_address}" in message
 
 
-def test_a_unix_socket_serves_and_cannot_be_taken_over(tmp_path):
-    host = f"unix:{tmp_path}/socket"
-    with Server(tmp_path / "first", host=host) as server:
-        with server.connect() as client, client.session() as s:
-            assert int(s.run("add", np.int8(1), np.int8(2))) == 3
-        assert run_tensord("health", TENSORD_HOST=host).stdout == "SERVING\n"
-        assert f"cannot listen on {host}" in refusal(tmp_path / "second", host=host)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("small")
 
 
-def test_variables_set_options_and_a_kubernetes_service_does_not(tmp_path, deaf_address):
+@pytest.fixture(scope="module")
+def small(folder):
+    """A server with low limits. Its unix socket lets the port be unset, yet not the default."""
     variables = {
-        "TENSORD_DATA": str(tmp_path),
+        "TENSORD_HOST": f"unix:{folder}/socket",
+        "TENSORD_DATA": str(folder),
         "TENSORD_MAX_MEMORY": "2MiB",
-        "TENSORD_MAX_SESSIONS": "1",
-        "TENSORD_PORT": f"tcp://{deaf_address}",
+        "TENSORD_MAX_SESSIONS": "1",  # The command line overrides it.
+        "TENSORD_PORT": "tcp://127.0.0.1:7470",  # As Kubernetes sets it. It must be ignored.
     }
-    # On a unix socket, so that the port can be left unset without taking the default one.
-    options = {"host": f"unix:{tmp_path}/socket", "port": None, "max_sessions": 2}
-    with Server(None, env=variables, **options) as server, Runtime(server.address) as runtime:
-        session, _ = runtime.session(), runtime.session()
-        with refused(EXHAUSTED, "the server's 2 MiB"):
-            session.assign("x", packed(np.zeros(3 << 20, np.uint8)))
-    assert (tmp_path / "compiled").is_dir()
+    with Server(None, env=variables, port=None, max_sessions=2) as server:
+        yield server
+
+
+def test_variables_set_the_options(small, folder):
+    assert small.address == f"unix:{folder}/socket"
+    assert (folder / "compiled").is_dir()
+    with (
+        Runtime(small.address) as runtime,
+        runtime.session() as session,
+        refused(EXHAUSTED, "the server's 2 MiB"),
+    ):
+        session.assign("x", packed(np.zeros(3 << 20, np.uint8)))
+
+
+def test_at_the_limit_only_new_sessions_are_refused(small):
+    with Runtime(small.address) as runtime, runtime.session(name="kept") as named:
+        scratch = runtime.session()
+        with refused(EXHAUSTED, "limit of 2 sessions"):
+            runtime.session()
+        assert runtime.session(name="kept").id == named.id
+        scratch.call("CloseSession")
+        with runtime.session() as newest:
+            assert runtime.session_ids() == [named.id, newest.id]
+
+
+def test_a_unix_socket_serves_and_cannot_be_taken_over(small, tmp_path):
+    with small.connect() as client, client.session() as s:
+        assert int(s.run("add", np.int8(1), np.int8(2))) == 3
+    assert run_tensord("health", TENSORD_HOST=small.address).stdout == "SERVING\n"
+    assert f"cannot listen on {small.address}" in refusal(tmp_path, host=small.address)
 
 
 @pytest.mark.parametrize(
