@@ -1,12 +1,14 @@
 """`/healthz` and `/readyz`, served from threads so that they answer while the server is busy."""
 
+import logging
 import socket
 import socketserver
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
-from urllib.parse import urlsplit
+
+_log = logging.getLogger(__name__)
 
 
 class Probes(socketserver.ThreadingTCPServer):
@@ -22,6 +24,10 @@ class Probes(socketserver.ThreadingTCPServer):
             target=self.serve_forever, args=(3600,), name="probes", daemon=True
         ).start()
 
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A prober that hangs up early is not worth a traceback in the log."""
+        _log.debug("a probe from %s failed", client_address, exc_info=True)
+
 
 class _Handler(BaseHTTPRequestHandler):
     server: Probes
@@ -30,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self) -> HTTPStatus:
         ready = HTTPStatus.OK if self.server.is_ready else HTTPStatus.SERVICE_UNAVAILABLE
         routes = {"/healthz": HTTPStatus.OK, "/readyz": ready}
-        status = routes.get(urlsplit(self.path).path, HTTPStatus.NOT_FOUND)
+        status = routes.get(self.path.partition("?")[0], HTTPStatus.NOT_FOUND)
         self.send_response(status)
         self.send_header("Content-Type", "text/plain")
         self.end_headers()
