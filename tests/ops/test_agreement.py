@@ -190,11 +190,20 @@ def test_floats_saturate_as_integers(s, row):
     )
 
 
-def test_a_cast_to_a_narrower_float_and_back_rounds(s, row):
-    def there_and_back(dtype):
-        return lambda x: td.astype(td.astype(x, dtype), td.float32)
+def test_a_cast_to_a_narrower_float_and_back_rounds(s, size):
+    cases = {}
+    for dtype in HALVES:
+        x = np.full((2, size), 1 + 2**-12, td.float32)
+        alone, summed = (td.astype(td.astype(x, dtype), td.float32) for _ in range(2))
+        cases["alone", dtype] = alone, np.ones_like(x)
+        cases["summed", dtype] = td.sum(summed, axis=1), np.float32([size, size])
+    check(cases)
 
-    check({d: row(there_and_back(d), np.float32(1 + 2**-12), np.float32(1)) for d in HALVES})
+
+def test_float64_rounds_once_to_float16(s, row):
+    x = [1 + 2**-11 + 2**-40, 65520 - 2**-20, 65520]
+    wanted = np.float16([1 + 2**-10, 65504, np.inf])
+    check({"astype": row(lambda x: td.astype(x, td.float16), x, wanted)})
 
 
 def test_uint64_and_int64_compare_exactly(s, row):

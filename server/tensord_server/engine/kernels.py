@@ -26,6 +26,13 @@ Kernel: TypeAlias = Callable[..., Array]
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
 _BITS = {2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
+# Casts to round by hand. XLA rounds float64 twice, by way of float32, and doesn't round to bfloat16
+# at all on the way into a large sum.
+_MANTISSA_BITS = {
+    (dtypes.float32, dtypes.bfloat16): 7,
+    (dtypes.float64, dtypes.bfloat16): 7,
+    (dtypes.float64, dtypes.float16): 10,
+}
 _MOVES = ("concat", "permute_dims", "where")
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 
@@ -85,6 +92,8 @@ def _astype(xp: ModuleType, x: Array, *, dtype: str) -> Array:
         result[wide >= high] = high
         result[np.isnan(wide)] = 0
         return result
+    if xp is not np and (x.dtype, target) in _MANTISSA_BITS:
+        x = jax.lax.reduce_precision(x, np.finfo(x.dtype).nexp, _MANTISSA_BITS[x.dtype, target])
     return x.astype(target)
 
 
