@@ -5,10 +5,15 @@ import pytest
 
 import tensord as td
 
-X, Y = td.ones((2, 3), dtype=td.float32), td.ones((4, 5), dtype=td.float32)
-CUBE, EMPTY = td.ones((2, 3, 4), dtype=td.bfloat16), td.ones((0, 3), dtype=td.float32)
-INDICES, FLAGS = td.zeros(2, dtype=td.int32), td.ones(2, dtype=td.bool)
-WAVES, WORDS = td.ones(2, dtype=td.complex64), td.asarray([b"a", b"b"])
+
+def ones(dtype, *shape):
+    """Of host data: a lazy tensor that outlives a test would be computed by any `td.sync()`."""
+    return td.asarray(np.ones(shape, dtype))
+
+
+X, Y, EMPTY = ones(td.float32, 2, 3), ones(td.float32, 4, 5), ones(td.float32, 0, 3)
+CUBE, INDICES, FLAGS = ones(td.bfloat16, 2, 3, 4), ones(td.int32, 2), ones(td.bool, 2)
+WAVES, WORDS = ones(td.complex64, 2), td.asarray([b"a", b"b"])
 
 # The mistake, the op that its message starts with, and what else the message has.
 MISTAKES = [
