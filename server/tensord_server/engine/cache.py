@@ -5,7 +5,6 @@ other program's step waits behind them.
 """
 
 import asyncio
-import collections
 import logging
 import time
 from collections import Counter, OrderedDict
@@ -24,11 +23,11 @@ from tensord_server.engine.trial import Trial
 # XLA's time grows faster than the graph: at this size it can take minutes.
 MAX_COMPILED_NODES = 20_000
 
-# A family that compiled this many times within the window keeps changing shape. Its signatures
-# then compile only once they have settled.
-_CHURN_COMPILES = 8
-_CHURN_SECONDS = 60.0
-_SETTLED_CALLS = 32
+# A family that has compiled this many times keeps changing shape. A signature of it then compiles
+# only after this many hits, until the family has had no miss for this long.
+CHURN_COMPILES = 8
+SETTLED_CALLS = 32
+SETTLED_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -58,14 +57,22 @@ class Entry:
 @dataclass
 class _Family:
     latest: Signature
-    compiled_at: collections.deque[float] = field(
-        default_factory=lambda: collections.deque(maxlen=_CHURN_COMPILES)
-    )
+    missed_at: float = 0.0
+    # Since it was last settled.
+    compiles: int = 0
+
+    @property
+    def is_settled(self) -> bool:
+        return time.monotonic() - self.missed_at >= SETTLED_SECONDS
 
     @property
     def is_churning(self) -> bool:
-        times = self.compiled_at
-        return len(times) == _CHURN_COMPILES and time.monotonic() - times[0] < _CHURN_SECONDS
+        return self.compiles >= CHURN_COMPILES and not self.is_settled
+
+    def note_miss(self, signature: Signature) -> None:
+        if self.is_settled:
+            self.compiles = 0
+        self.latest, self.missed_at = signature, time.monotonic()
 
 
 class CompileCache:
@@ -73,9 +80,9 @@ class CompileCache:
         self._max_entries, self._disk = max_entries, disk
         # Least recently used first.
         self.entries: OrderedDict[str, Entry] = OrderedDict()
-        self._families: cachetools.LRUCache[str, _Family] = cachetools.LRUCache(
-            max(max_entries, 1024)
-        )
+        remembered = max(max_entries, 1024)
+        self._families: cachetools.LRUCache[str, _Family] = cachetools.LRUCache(remembered)
+        self._evicted: cachetools.LRUCache[str, None] = cachetools.LRUCache(remembered)
         self.counters: Counter[str] = Counter()
         self._awaited = ThreadPoolExecutor(threads, "compile")
         self._background = ThreadPoolExecutor(1, "background-compile")
@@ -86,14 +93,19 @@ class CompileCache:
             entry.hits += 1
             self.counters["cache_hits"] += 1
             return entry
-        family = self._families.get(signature.family)
-        miss = signature.difference_from(family.latest) if family else "a new program"
-        self._family(signature).latest = signature
-        entry = self.entries[signature.key] = Entry(signature, tenant, miss)
+        entry = self.entries[signature.key] = Entry(signature, tenant, self._why_missed(signature))
+        self._family(signature).note_miss(signature)
         if len(self.entries) > self._max_entries:
-            self.entries.popitem(last=False)
+            key, _ = self.entries.popitem(last=False)
+            self._evicted[key] = None
             self.counters["evictions"] += 1
         return entry
+
+    def _why_missed(self, signature: Signature) -> str:
+        family = self._families.get(signature.family)
+        if signature.key in self._evicted or (family and family.latest.key == signature.key):
+            return "it had been evicted"
+        return signature.difference_from(family.latest) if family else "a new program"
 
     def _family(self, signature: Signature) -> _Family:
         return self._families.setdefault(signature.family, _Family(signature))
@@ -101,8 +113,8 @@ class CompileCache:
     def compile_if_recurring(self, entry: Entry, plan: Plan, counters: Counter[str]) -> None:
         if entry.hits and entry.compiling is None:
             family = self._family(entry.signature)
-            if entry.hits >= _SETTLED_CALLS or not family.is_churning:
-                family.compiled_at.append(time.monotonic())
+            if entry.hits >= SETTLED_CALLS or not family.is_churning:
+                family.compiles += 1
                 self.compile(entry, plan, counters, background=True)
 
     def compile(

@@ -22,6 +22,13 @@ class Part(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type} = {self.content[0]}" if self.content else str(self.type)
 
+    def difference_from(self, earlier: "Part") -> str:
+        if (self.content is None) != (earlier.content is None):
+            return f"{earlier.label} became {self.label}"
+        if str(self) == str(earlier):
+            return f"{self.label} has other bytes"
+        return f"{self.label} was {earlier}, now {self}"
+
 
 class Signature(NamedTuple):
     # Covers all that the executable depends on. Variables' names and values are not part of it.
@@ -38,15 +45,9 @@ class Signature(NamedTuple):
         return f"{self.name}({', '.join(shown)}) on {_DEVICE}"
 
     def difference_from(self, earlier: "Signature") -> str:
-        if self.key == earlier.key:
-            return "it had been evicted"
-        changes = [
-            f"{new.label} was {old}, now {new}"
-            if new.label == old.label
-            else f"{old.label} became {new.label}"
-            for old, new in zip(earlier.parts, self.parts, strict=False)
-            if old != new
-        ]
+        pairs = zip(earlier.parts, self.parts, strict=False)
+        # A variable's name is not in the key, so that alone is no reason.
+        changes = [new.difference_from(old) for old, new in pairs if old[1:] != new[1:]]
         more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
         return "; ".join(changes[:3]) + more or "an op's operands or attributes differ"
 
