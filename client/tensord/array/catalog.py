@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensord.array import (
     constants,
     creation,
@@ -18,6 +20,7 @@ from tensord.array.expr import record
 from tensord.array.tensor import Tensor, as_expr
 from tensord.array.variants import Value
 from tensord.ir.constant import Constant
+from tensord.ir.dtypes import NAMES, as_dtype
 from tensord.ir.errors import Error, InvalidArgumentError
 from tensord.ir.rules import RULES
 
@@ -46,11 +49,18 @@ def _constant(*, value: Any, dtype: Any = None) -> Tensor:
     return creation.asarray(value, dtype=dtype)
 
 
+def _check_dtype(x: Value, *, dtype: Any) -> Value:
+    """Passes a value through, unless it is a tensor of another dtype."""
+    if isinstance(x, Tensor) and x.dtype != (expected := as_dtype(dtype)):
+        raise InvalidArgumentError(f"gives {x._expr.type}, but {NAMES[expected]} was declared")
+    return x
+
+
 def _with_operands(function: Callable[..., Tensor], *names: str) -> Callable[..., Tensor]:
     """Lets a graph give as further operands what the function takes after an attribute."""
 
     def call(x: Value, *operands: Value, **attributes: Any) -> Tensor:
-        if not all(isinstance(operand, Tensor) for operand in operands):
+        if not all(isinstance(operand, Tensor | np.ndarray) for operand in operands):
             return function(x, *operands, **attributes)
         if len(operands) > len(names):
             raise TypeError(f"takes at most {len(names) + 1} operands")
@@ -60,6 +70,7 @@ def _with_operands(function: Callable[..., Tensor], *names: str) -> Callable[...
 
 
 FUNCTIONS |= {
+    "check_dtype": _check_dtype,
     "constant": _constant,
     "layer_norm": _with_operands(nn.layer_norm, "weight", "bias"),
     "rms_norm": _with_operands(nn.rms_norm, "weight"),

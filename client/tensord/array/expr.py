@@ -33,6 +33,9 @@ _serials = itertools.count()
 class Device:
     """Where expressions are computed. This base class is the host, which borrows a session."""
 
+    # Whether it stands in for a session while a function is traced, and so can compute nothing.
+    is_tracing = False
+
     def __init__(self, session: Any = None) -> None:
         # What users see as a tensor's `device`.
         self.session = session
@@ -182,7 +185,7 @@ def common_device(exprs: Sequence[Expr], device: Device = HOST) -> Device:
 
 
 def mixing_error(one: Device, other: Device) -> InvalidArgumentError:
-    if type(one) is type(other):
+    if not (one.is_tracing or other.is_tracing):
         return InvalidArgumentError(
             f"cannot mix tensors of {one.session} and {other.session}; to share a variable, "
             "assign it from one session to the other"

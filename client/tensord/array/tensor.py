@@ -25,13 +25,18 @@ def _operators(op: str) -> tuple[_Operator, _Operator, _Operator]:
     """The plain, reflected and in-place forms of an operator."""
 
     def plain(self: "Tensor", other: TensorLike) -> "Tensor":
-        b = other._expr if type(other) is Tensor else operand(other)
-        return Tensor(binary(op, self._expr, b))
+        if type(other) is Tensor:
+            return Tensor(binary(op, self._expr, other._expr))
+        if getattr(other, "__array_priority__", 0) > self.__array_priority__:
+            return NotImplemented  # type: ignore[no-any-return]
+        return Tensor(binary(op, self._expr, operand(other)))
 
     def reflected(self: "Tensor", other: TensorLike) -> "Tensor":
         return Tensor(binary(op, self._expr, operand(other), reflected=True))
 
     def in_place(self: "Tensor", other: TensorLike) -> "Tensor":
+        if getattr(other, "__array_priority__", 0) > self.__array_priority__:
+            return NotImplemented  # type: ignore[no-any-return]
         return self._update(op, binary(op, self._expr, operand(other)))
 
     return plain, reflected, in_place
@@ -57,9 +62,9 @@ class Tensor:
         if (count := expr.device.held.pop(expr, 0)) > 1:
             expr.device.held[expr] = count - 1
 
-    def _rebind(self, expr: Expr) -> None:
+    def _rebind(self, expr: Expr, variable: Name | None = None) -> None:
         self.__del__()
-        Tensor.__init__(self, expr)
+        Tensor.__init__(self, expr, variable)
 
     def _update(self, op: str, result: Expr) -> "Tensor":
         if self._expr.weak:  # It stands for a Python number, and those are immutable.
@@ -99,6 +104,9 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self._expr.type}{'' if self.is_materialized else ', lazy'})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         return __import__("tensord")
 
@@ -107,6 +115,9 @@ class Tensor:
     def numpy(self) -> HostArray:
         """Computes and fetches the value. The array is the caller's to change."""
         expr = self._expr
+        if (current := CURRENT.get()).is_tracing and expr.device is not HOST:
+            # It refuses: the value would stay in the trace, whatever became of the tensor.
+            return current.fetch([expr])[0]
         if expr.data is not None:
             return expr.data.copy()
         try:
@@ -117,7 +128,7 @@ class Tensor:
         # A plain read gives the variable as it is now, even if its shape has changed.
         present = expr.device.read_now(expr.source[0])
         if isinstance(present, Tensor):
-            self._rebind(present._expr)
+            self._rebind(present._expr, self._variable)
         return present.numpy()  # type: ignore[no-any-return]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
@@ -157,16 +168,19 @@ class Tensor:
         return operator.index(self.item())
 
     def concrete(self) -> "Tensor":
-        """Computes it, and returns a tensor that later traces embed as a constant."""
+        """Computes it. Later traces embed it, and the copy that is returned, as a constant."""
         data = self.numpy()
-        return Tensor(Expr(EMBEDDED, self._expr.type, self._expr.device, data))
+        self._rebind(Expr(EMBEDDED, self._expr.type, self._expr.device, data), self._variable)
+        return Tensor(self._expr)
 
     def concrete_input(self) -> "Tensor":
-        """Computes it, and returns a tensor that later traces take as an input."""
+        """Computes it. Later traces take it, and the copy that is returned, as an input."""
         expr = self._expr
         if expr.is_pending:
             expr.device.compute([expr])
-        return Tensor(expr if expr.op is VALUE else value(expr.type, expr.device, expr.data))
+        if expr.op is not VALUE:
+            self._rebind(value(expr.type, expr.device, expr.data), self._variable)
+        return Tensor(self._expr)
 
     def __copy__(self) -> "Tensor":
         return Tensor(self._expr)

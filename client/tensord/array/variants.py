@@ -11,10 +11,10 @@ from typing import Any, NoReturn, Self, TypeAlias
 
 from tensord.array import creation, manipulation
 from tensord.array.expr import READ, Expr, common_device
-from tensord.array.promotion import cast
+from tensord.array.promotion import cast, result_dtype
 from tensord.array.tensor import Tensor, as_expr
 from tensord.ir import dtypes
-from tensord.ir.dtypes import BY_NAME, KINDS, NAMES, DType, HostArray, as_dtype
+from tensord.ir.dtypes import BY_NAME, DEFAULTS, KINDS, NAMES, DType, HostArray, as_dtype
 from tensord.ir.errors import InvalidArgumentError, OutOfBoundsError, StaleError
 from tensord.ir.types import (
     MAX_NESTING,
@@ -33,6 +33,9 @@ Value: TypeAlias = Any
 
 class Variant:
     """What all variants can do."""
+
+    # Above a Tensor's, so that tensors and arrays leave `x + variant` to us.
+    __array_priority__ = 2000
 
     def numpy(self) -> Any:
         """Fetches every tensor in one step: as a list, a tuple or None, a dict, or UNSET."""
@@ -55,11 +58,11 @@ class Variant:
         return not any(expr.is_pending for expr in flatten(self)[1])
 
     def concrete(self) -> Self:
-        """Computes it, and returns a value that later traces embed as constants."""
+        """Computes it. Later traces embed it, and the copy that is returned, as constants."""
         return self._computed(Tensor.concrete)
 
     def concrete_input(self) -> Self:
-        """Computes it, and returns a value that later traces take as inputs."""
+        """Computes it. Later traces take it, and the copy that is returned, as inputs."""
         return self._computed(Tensor.concrete_input)
 
     def _computed(self, convert: Callable[[Tensor], Tensor]) -> Self:
@@ -67,7 +70,11 @@ class Variant:
         if pending := [expr for expr in exprs if expr.is_pending]:
             common_device(pending).compute(pending)
         computed: Self = unflatten(type_, (convert(Tensor(expr)) for expr in exprs))
+        self._take_items_of(computed)
         return computed
+
+    def _take_items_of(self, equal: Self) -> None:
+        """Changes the form in which it holds its tensors, but not their values."""
 
     def __add__(self, other: Value) -> Value:
         return add_n([self, other])
@@ -102,6 +109,19 @@ class _Items(Variant):
         # A new Tensor each time, since `+=` rebinds the one that it is given.
         return Tensor(item._expr, item._variable) if isinstance(item, Tensor) else item
 
+    def __setitem__(self, index: int, item: Value) -> NoReturn:
+        raise InvalidArgumentError(
+            "a variant is a value, so its items cannot change; a list's .set(index, item) "
+            "returns a new list"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        # Without this, NumPy would take it for a sequence and fetch its items one by one.
+        raise InvalidArgumentError(f"{flatten(self)[0]} is no tensor; use an item, or .stack()")
+
+    def _take_items_of(self, equal: Self) -> None:
+        self._items = equal._items
+
     def __iter__(self) -> Iterator[Value]:
         return (self[i] for i in range(len(self)))
 
@@ -121,6 +141,8 @@ class TensorList(_Items):
         items = list(items)
         if dtype is None:
             dtype = next((x.dtype for x in items if getattr(x, "dtype", None) is not None), None)
+        if dtype is None and (numbers := [x for x in items if type(x) in DEFAULTS]):
+            dtype = result_dtype(numbers)
         self._items, self._dtype = (), "" if dtype is None else NAMES[as_dtype(dtype)]
         self._items = tuple(self._admit(item) for item in items)
 
@@ -150,7 +172,10 @@ class TensorList(_Items):
 
     def stack(self) -> Tensor:
         """The items along a new first axis, with zeros for unset slots."""
-        rows = [item.stack() if isinstance(item, TensorList) else item for item in self._items]
+        rows = [
+            TensorList(item, self.dtype).stack() if isinstance(item, TensorList) else item
+            for item in self._items
+        ]
         present = [row for row in rows if row is not UNSET]
         if not all(isinstance(row, Tensor) for row in present):
             raise InvalidArgumentError(f"stack: cannot stack {flatten(self)[0]}")
@@ -179,6 +204,12 @@ class TensorDict(Variant, dict[Name, Value]):
     def __getitem__(self, key: Name) -> Value:
         item = super().__getitem__(key)
         return Tensor(item._expr, item._variable) if isinstance(item, Tensor) else item
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorDict, (dict(self),)
+
+    def _take_items_of(self, equal: Self) -> None:
+        dict.update(self, equal)
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArgumentError(
@@ -290,8 +321,14 @@ def _add(a: Value, b: Value) -> Value:
             return TensorDict({key: _add(a[key], b[key]) for key in a})
         if isinstance(a, Optional) and len(a) == len(b):
             return Optional(*map(_add, a, b))
-        same_dtype = isinstance(a, TensorList) and len({a._dtype, b._dtype} - {""}) <= 1
-        if same_dtype and len(a) == len(b):
+        if isinstance(a, TensorList):
+            if len(a) != len(b):
+                raise _mismatch(a, b, f": lengths {len(a)} and {len(b)}")
+            if a._dtype and b._dtype and a._dtype != b._dtype:
+                raise _mismatch(a, b, f": dtypes {a._dtype} and {b._dtype}")
             return TensorList(map(_add, a, b), a._dtype or b._dtype or None)
-    lengths = f": lengths {len(a)} and {len(b)}" if type(a) is type(b) is TensorList else ""
-    raise InvalidArgumentError(f"add_n: cannot add {flatten(a)[0]} and {flatten(b)[0]}{lengths}")
+    raise _mismatch(a, b)
+
+
+def _mismatch(a: Value, b: Value, why: str = "") -> InvalidArgumentError:
+    return InvalidArgumentError(f"add_n: cannot add {flatten(a)[0]} and {flatten(b)[0]}{why}")

@@ -10,8 +10,9 @@ from tensord.array.expr import CURRENT, HOST, Expr, common_device, value
 from tensord.array.host import from_host
 from tensord.array.tensor import Tensor
 from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import Error, FailedPreconditionError, InvalidArgumentError, StaleError
+from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError, StaleError
 from tensord.ir.graph import Program
+from tensord.ir.types import TensorType
 from tensord.tracing import trees
 from tensord.tracing.backend import SMALL_BYTES, Call, Handle
 from tensord.tracing.future import Future
@@ -49,14 +50,17 @@ class _Traced:
                 arguments = [workspace.argument(x) if type(x) is Expr else x for x in leaves]
             return self._send(workspace, self.program, arguments, [], {}, wait)
         with workspace.lock:
-            exprs = [x if isinstance(x, Expr) else from_host(x, copy=False) for x in leaves]
-            trace = workspace.tracer.trace(exprs)
+            exprs = [
+                x if isinstance(x, Expr) else value(TensorType(x.dtype, x.shape), HOST, x)
+                for x in leaves
+            ]
+            trace = workspace.trace(exprs)
             if not trace.program.holds_for(workspace.types):
                 raise StaleError("an argument reads a variable whose type has changed since")
             first = {expr: position for position, expr in enumerate(trace.results)}
             kept = {e: i for e, i in first.items() if e.is_pending or i >= len(exprs)}
             program = splice(trace.program, self.program, tuple(kept.values()))
-            arguments = [workspace.argument(expr) for expr in trace.arguments]
+            arguments = workspace.arguments(trace.arguments)
             pins = workspace.pins(program, trace)
             return self._send(workspace, program, arguments, list(kept), pins, wait)
 
@@ -87,7 +91,7 @@ class _Traced:
             workspace.assume_pinned(pins)
             workspace.assume_applied(program)
         for position, expr in enumerate(kept, len(self.types)):
-            expr.resolve(workspace, expr.data, keep[position])
+            workspace.resolve(expr, expr.data, keep[position])
         return result
 
     def _result(
@@ -179,7 +183,7 @@ class Function(Generic[R]):
         seen = dict(workspace.types)
         try:
             traced = self._trace(workspace, signature)
-        except (Error, KeyError):
+        except Exception:
             # The mistake may be ours: another client may have set or reshaped a variable.
             workspace.backend.types = None
             if workspace.types == seen:

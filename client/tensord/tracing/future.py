@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import logging
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -27,7 +28,10 @@ class Future(concurrent.futures.Future[R]):
         super().set_exception(exception)
 
     def result(self, timeout: float | None = None) -> R:
-        self.exception(timeout)
+        if (error := self.exception(timeout)) is not None:
+            # The original's traceback would lead back here, and the cycle would keep the callers'
+            # tensors on the server until the next collection.
+            raise copy.copy(error)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -36,7 +40,7 @@ class Future(concurrent.futures.Future[R]):
         return error
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        super().add_done_callback(lambda done: _callbacks.submit(fn, done))
+        super().add_done_callback(lambda done: _callbacks.submit(_run_callback, fn, done))
 
     def __await__(self) -> Generator[Any, None, R]:
         if not self.done():
@@ -51,3 +55,10 @@ class Future(concurrent.futures.Future[R]):
     def __del__(self) -> None:
         if self._unread is not None:
             _log.error("a submitted call failed, and nobody read its result: %s", self._unread)
+
+
+def _run_callback(callback: Callable[[Any], object], future: object) -> None:
+    try:
+        callback(future)
+    except Exception:
+        _log.exception("the callback of a submitted call raised")

@@ -4,10 +4,13 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensord.array import catalog
-from tensord.array.tensor import Tensor
+from tensord.array.host import from_host
 from tensord.array.variants import Value, fetch, flatten, to_host
-from tensord.ir.dtypes import as_dtype
+from tensord.ir.constant import Constant
+from tensord.ir.dtypes import NAMES, as_dtype
 from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError
 from tensord.ir.graph import Node
 from tensord.ir.shapes import as_shape
@@ -30,6 +33,8 @@ class _Plan(NamedTuple):
     # The tensors that are sent: the inputs, and the constants set with `set_tensor`.
     sent: list[int]
     nodes: list[Node]
+    # For each node, the step that it comes from.
+    origins: list[int]
     outputs: list[int]
 
 
@@ -73,7 +78,8 @@ class Interpreter:
         self, op: str, inputs: Iterable[int], outputs: Iterable[int], **attributes: Any
     ) -> int:
         """Adds a node, and returns its index. `allocate_tensors` checks it."""
-        self._steps.append(_Step(op, list(inputs), list(outputs), attributes))
+        settings = {key: _frozen(key, setting) for key, setting in attributes.items()}
+        self._steps.append(_Step(op, list(inputs), list(outputs), settings))
         self._plan = None
         return len(self._steps) - 1
 
@@ -100,28 +106,37 @@ class Interpreter:
                 raise InvalidArgumentError(f"input {index} has no type; call set_tensor_type")
             known[index] = number, lowering.parameter(transaction, type_)
         nodes: list[Node] = []
+        origins: list[int] = []
+
+        def add(op: str, inputs: Iterable[int], attributes: dict[str, Any]) -> int:
+            nodes.append(Node(op, tuple(inputs), tuple(attributes.items())))
+            origins.append(position)
+            return len(sent) + len(nodes) - 1
+
         with transaction.recording():
             for position, step in enumerate(self._steps):
                 with lowering.blaming(position):
                     operands = [self._defined(known, index) for index in step.inputs]
                     results = self._results(step, [stand_in for _, stand_in in operands])
-                    numbers = tuple(number for number, _ in operands)
-                    nodes.append(Node(step.op, numbers, tuple(step.attributes.items())))
-                    number = len(sent) + len(nodes) - 1
-                    for item, (index, result) in enumerate(zip(step.outputs, results, strict=True)):
-                        if len(results) > 1 or step.op in ("broadcast_arrays", "unstack"):
-                            nodes.append(Node("list_get", (number,), (("index", item),)))
-                        known[index] = len(sent) + len(nodes) - 1, result
-        self._plan = _Plan(sent, nodes, [self._defined(known, i)[0] for i in self._outputs])
+                whole = add(step.op, [number for number, _ in operands], step.attributes)
+                has_items = len(results) > 1 or step.op in ("broadcast_arrays", "unstack")
+                for item, (index, result) in enumerate(zip(step.outputs, results, strict=True)):
+                    number = add("list_get", [whole], {"index": item}) if has_items else whole
+                    if result is None and isinstance(declared := self._types[index], TensorType):
+                        number = add("check_dtype", [number], {"dtype": NAMES[declared.dtype]})
+                    known[index] = number, result
+        outputs = [self._defined(known, index)[0] for index in self._outputs]
+        self._plan = _Plan(sent, nodes, origins, outputs)
 
     def set_tensor(self, index: int, value: Value) -> None:
         """Sets an input or a constant. It is copied, and must have the tensor's type."""
         declared = self._types[self._checked([index])[0]]
         type_, exprs = flatten(value, declared)
         if isinstance(declared, TensorType) and type_ != declared:
+            is_resized = isinstance(type_, TensorType) and type_.dtype == declared.dtype
+            remedy = "resize_input for a new shape" if is_resized else "astype or set_tensor_type"
             raise InvalidArgumentError(
-                f"tensor {index} is {declared}, but the value is {type_}; "
-                "use resize_input for a new shape"
+                f"tensor {index} is {declared}, but the value is {type_}; use {remedy}"
             )
         self._retype(index, type_)
         self._given[index] = type_, fetch(exprs)
@@ -129,11 +144,12 @@ class Interpreter:
     def invoke(self) -> None:
         if self._plan is None:
             raise FailedPreconditionError("the graph has changed; call allocate_tensors first")
-        sent, nodes, outputs = self._plan
+        sent, nodes, origins, outputs = self._plan
         if missing := [index for index in sent if index not in self._given]:
             raise FailedPreconditionError(f"tensor {missing[0]} has no value; call set_tensor")
         self._computed = {}
-        results = self._workspace.run_graph(nodes, outputs, [self._given[i] for i in sent])
+        with lowering.renumbering(origins):
+            results = self._workspace.run_graph(nodes, outputs, [self._given[i] for i in sent])
         self._computed = dict(zip(self._outputs, results, strict=True))
 
     def get_tensor(self, index: int) -> Any:
@@ -179,11 +195,16 @@ class Interpreter:
         if len(results) != len(outputs):
             raise InvalidArgumentError(f"{op}: has {len(results)} outputs, not {len(outputs)}")
         for index, result in zip(outputs, results, strict=True):
-            declared = self._types[index]
-            if (
-                isinstance(result, Tensor)
-                and getattr(declared, "dtype", result.dtype) != result.dtype
-            ):
-                found = result._expr.type
-                raise InvalidArgumentError(f"{op}: gives {found}, but tensor {index} is {declared}")
+            if isinstance(declared := self._types[index], TensorType):
+                catalog.apply("check_dtype", [result], {"dtype": declared.dtype})
         return results
+
+
+def _frozen(key: str, setting: Any) -> Any:
+    """An attribute that later changes don't reach, and whose dtype survives the wire."""
+    is_scalar_data = key in ("value", "fill_value") and isinstance(setting, np.generic | bytes)
+    if not (is_scalar_data or isinstance(setting, np.ndarray)):
+        return setting
+    data = from_host(setting).data
+    assert data is not None
+    return Constant.of(data)

@@ -36,4 +36,4 @@ def trace(*tensors: Value) -> Graph:
     if not isinstance(device, Workspace):
         raise InvalidArgumentError("td.trace cannot be used inside a td.function")
     with device.lock:
-        return device.tracer.trace(exprs).program.graph
+        return device.trace(exprs).program.graph

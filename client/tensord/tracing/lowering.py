@@ -5,6 +5,7 @@ variants and uses variables. Lowering calls the same functions that Python code 
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -89,3 +90,13 @@ def blaming(position: int) -> Iterator[None]:
         yield
     except Error as error:
         raise type(error)(f"node {position}: {error}") from None
+
+
+@contextlib.contextmanager
+def renumbering(positions: Sequence[int]) -> Iterator[None]:
+    """Makes an error that blames node `i` blame `positions[i]`."""
+    try:
+        yield
+    except Error as error:
+        message = re.sub(r"^node (\d+)", lambda m: f"node {positions[int(m[1])]}", error.message)
+        raise type(error)(message) from None

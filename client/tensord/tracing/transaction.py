@@ -23,6 +23,8 @@ from tensord.tracing.scope import (
 class Transaction(Scope):
     """Whatever the code learns of the session becomes an assumption of the program."""
 
+    is_tracing = True
+
     def __init__(self, types: Mapping[Name, Type], real: Scope | None = None) -> None:
         super().__init__()
         # The session that is being stood in for, and whether the code has used it by name rather
@@ -80,6 +82,12 @@ class Transaction(Scope):
             self._reads[name] = self._types[name], self._new_reads(name, self._types[name])
         return self._reads.get(name)
 
+    def _type_of(self, name: Name) -> Type | None:
+        """Unlike `_look`, this adds no assumption."""
+        if name in self._writes:
+            return self._writes[name][0]
+        return None if name in self._deletes else self._types.get(name)
+
     def read(self, name: Name) -> Value:
         if (found := self._look(name)) is None:
             raise uninitialized(name)
@@ -88,10 +96,12 @@ class Transaction(Scope):
     def write(self, values: Mapping[Name, Value], temporary: Expr | None = None) -> None:
         writes = {}
         for name, value in values.items():
-            old = self._look(name) if takes_variable_dtype(value) else self._writes.get(name)
-            type_, exprs = writes[name] = flatten(value, old and old[0])
+            if takes_variable_dtype(value):
+                self._look(name)
+            old = self._type_of(name)
+            type_, exprs = writes[name] = flatten(value, old)
             if old is not None:
-                check_assignable(name, old[0], type_)
+                check_assignable(name, old, type_)
             for position, expr in enumerate(exprs):
                 if expr.device is not self and expr.device is not HOST:
                     raise mixing_error(self, expr.device)

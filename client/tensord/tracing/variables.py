@@ -8,7 +8,7 @@ from typing import Any, Self
 from tensord.array import catalog
 from tensord.array.expr import CURRENT
 from tensord.array.tensor import Tensor
-from tensord.array.variants import Optional, Value, as_name, flatten
+from tensord.array.variants import Optional, Value, Variant, as_name, flatten
 from tensord.ir.errors import InvalidArgumentError
 from tensord.ir.types import Name
 from tensord.tracing.backend import SMALL_BYTES
@@ -115,7 +115,8 @@ class Variables(MutableMapping[Name, Value]):
             _, exprs = flatten(Optional(*result) if isinstance(result, tuple) else result)
             is_small = sum(expr.type.nbytes for expr in exprs) <= SMALL_BYTES
             (scope.fetch if is_small else scope.compute)(exprs)
-            for expr in exprs:
-                if not any(expr is getattr(operand, "_expr", None) for operand in operands):
-                    expr.device = scope
+            # The results belong to this session, but an operand that passes through stays free.
+            given = Optional(*[x for x in operands if isinstance(x, Tensor | Variant)])
+            for expr in set(exprs).difference(flatten(given)[1]):
+                expr.device = scope
         return result

@@ -2,6 +2,9 @@
 
 A lazy read must see its variable as it was before any later write through this session. So a step
 pins the reads that outlive it: the server keeps their tensors, and they become ordinary values.
+
+A read that another thread's step pins may be the first half of `s[name] += x`, which must not lose
+that step's write. So such an overtaken read keeps both options until it is used.
 """
 
 import threading
@@ -9,11 +12,17 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tensord.array.expr import HOST, READ, VALUE, Expr, mixing_error, value
+from tensord.array.expr import EMBEDDED, HOST, READ, VALUE, Expr, mixing_error, value
 from tensord.array.tensor import Tensor
 from tensord.array.variants import UNSET, Value, flatten, unflatten
 from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import DeadlineExceededError, Error, StaleError, UnavailableError
+from tensord.ir.errors import (
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    StaleError,
+    UnavailableError,
+)
 from tensord.ir.graph import Node, Program
 from tensord.ir.types import Name, Type, leaves
 from tensord.tracing.backend import SMALL_BYTES, Backend, Call, Handle, HostValue, Pin, Shared
@@ -36,10 +45,12 @@ class Workspace(Scope):
     def __init__(self, session: Any, backend: Backend) -> None:
         super().__init__(session)
         self.backend = backend
-        self.tracer = Tracer(self)
+        self._tracer = Tracer(self)
         # Held from tracing a step until its expressions are resolved.
         self.lock = threading.RLock()
-        self._reads: dict[Name, weakref.WeakSet[Expr]] = {}
+        # Each variable's lazy reads, with the threads that made them.
+        self._reads: dict[Name, weakref.WeakKeyDictionary[Expr, int]] = {}
+        self._overtaken: weakref.WeakKeyDictionary[Expr, Handle] = weakref.WeakKeyDictionary()
         # Variables that were read but have no tensor, so that no expression records the read.
         self._read_empty: dict[Name, Type] = {}
         OPEN.add(self)
@@ -64,11 +75,12 @@ class Workspace(Scope):
         exprs = self._new_reads(name, type_)
         with self.lock:
             if name not in self._reads:
-                self._reads[name] = weakref.WeakSet()
-            self._reads[name].update(exprs)
+                self._reads[name] = weakref.WeakKeyDictionary()
+            for expr in exprs:
+                self._reads[name][expr] = threading.get_ident()
             if not exprs:
                 self._read_empty[name] = type_
-        return variable_value(name, type_, exprs)
+            return variable_value(name, type_, exprs)
 
     def read_now(self, name: Name) -> Value:
         type_, arrays = self.backend.read_variable(name)
@@ -114,33 +126,43 @@ class Workspace(Scope):
         with self.lock:
             for _ in range(MAX_ATTEMPTS):
                 seen = {name: self.types.get(name) for name in depends_on}
-                # The call blocks, so large arrays are sent from the caller's own memory.
-                writes = {
-                    name: flatten(new, self.types.get(name), copy=False)
-                    for name, new in values().items()
-                }
                 absent = tuple([name for name, type_ in seen.items() if type_ is None])
-                present = [(n, self._read_empty.pop(n)) for n in writes if n in self._read_empty]
                 try:
-                    self._step([], Effects(writes, (), absent, tuple(present)), temporary)
+                    self._step([], self._assignment(values, absent), temporary)
                     return
                 except StaleError:
-                    watched = depends_on if rereads else absent
-                    if all(self.types.get(name) == seen[name] for name in watched):
+                    if self._are_still(seen, depends_on if rereads else absent):
+                        raise
+                except InvalidArgumentError:
+                    # The mistake may be ours: another client may have changed a type.
+                    if depends_on:
+                        self.backend.types = None
+                    if self._are_still(seen, depends_on):
                         raise
             raise StaleError(f"other clients changed {depends_on} during {MAX_ATTEMPTS} attempts")
+
+    def _assignment(
+        self, values: Callable[[], Mapping[Name, Value]], absent: tuple[Name, ...]
+    ) -> Effects:
+        # The call blocks, so large arrays are sent from the caller's own memory.
+        writes = {
+            name: flatten(new, self.types.get(name), copy=False) for name, new in values().items()
+        }
+        present = [(n, self._read_empty.pop(n)) for n in writes if n in self._read_empty]
+        return Effects(writes, (), absent, tuple(present))
+
+    def _are_still(self, seen: Mapping[Name, Type | None], names: Iterable[Name]) -> bool:
+        return all(self.types.get(name) == seen[name] for name in names)
 
     def delete(self, names: Sequence[Name]) -> None:
         with self.lock:
             self._step([], Effects(deletes=tuple(names)))
-            for name in names:
-                self._read_empty.pop(name, None)
 
     # Lazy tensors
 
     def compute(self, exprs: Sequence[Expr]) -> None:
         with self.lock:
-            if wanted := [e for e in dict.fromkeys(exprs) if e.op is not VALUE or not e.handle]:
+            if wanted := [expr for expr in dict.fromkeys(exprs) if not _is_settled(expr)]:
                 self._step(wanted)
 
     def compute_early(self, expr: Expr) -> None:
@@ -154,6 +176,34 @@ class Workspace(Scope):
             )
         return [_owned(expr, arrays.pop(expr, None), self) for expr in exprs]
 
+    def trace(
+        self,
+        wanted: Sequence[Expr],
+        effects: Effects = Effects(),  # noqa: B008 (it is immutable)
+        temporary: Expr | None = None,
+    ) -> Trace:
+        """`Tracer.trace`, after giving overtaken reads their old values. Hold the lock."""
+        if not self._overtaken:
+            return self._tracer.trace(wanted, effects, temporary)
+        self._settle([r for r in self._overtaken if self.types.get(r.source[0]) != r.source[1]])
+        trace = self._tracer.trace(wanted, effects, temporary)
+        reads = [read for read in trace.reads if read in self._overtaken]
+        if temporary and temporary.depth and not any(e.is_pending for e in trace.results):
+            # Nothing but this statement saw the variable that it updates, so it can read it now.
+            reads = [r for r in reads if trace.reads[r] or r.source[0] not in effects.writes]
+        self._settle(reads)
+        return self._tracer.trace(wanted, effects, temporary) if reads else trace
+
+    def _settle(self, overtaken: Iterable[Expr]) -> None:
+        for read in overtaken:
+            self.resolve(read, None, self._overtaken.pop(read))
+
+    def resolve(self, expr: Expr, data: HostArray | None, handle: Handle | None) -> None:
+        """Makes the expression a leaf with its computed value. Hold the lock."""
+        if expr.op is READ:
+            self._reads[expr.source[0]].pop(expr, None)
+        expr.resolve(self if handle else expr.device, data, handle)
+
     def _step(
         self,
         wanted: Sequence[Expr],
@@ -162,14 +212,14 @@ class Workspace(Scope):
         *,
         fetch: bool = False,
     ) -> list[HostArray]:
-        trace = self.tracer.trace(wanted, effects, temporary)
+        trace = self.trace(wanted, effects, temporary)
         fetched = len(wanted) if fetch else 0
         keep = [
             None if position < fetched and _needs_no_handle(expr) else self.new_handle(expr)
             for position, expr in enumerate(trace.results)
         ]
         pins = self.pins(trace.program, trace)
-        arguments = [self.argument(expr) for expr in trace.arguments]
+        arguments = self.arguments(trace.arguments)
         call = Call(trace.program, arguments, keep, range(fetched, len(keep)), [*pins.values()])
         try:
             arrays = self.call(call, pins)
@@ -185,22 +235,36 @@ class Workspace(Scope):
             if handle is None and expr.op is VALUE:
                 expr.data = data
             else:
-                expr.resolve(self if handle else expr.device, data, handle)
+                self.resolve(expr, data, handle)
         return arrays
 
     def new_handle(self, expr: Expr) -> Handle:
         return Handle(self.backend, expr.type.nbytes)
 
+    def arguments(self, exprs: Sequence[Expr]) -> list[HostArray | Handle | Shared]:
+        """What to send for these leaves. Those of another client's session come in one step."""
+        distant: dict[Workspace, list[Expr]] = {}
+        for expr in exprs:
+            if (source := expr.device) is self or source is HOST:
+                continue
+            if isinstance(source, Workspace) and not self.backend.can_share(source.backend):
+                distant.setdefault(source, []).append(expr)
+        fetched: dict[Expr, HostArray] = {}
+        for lender, lent in distant.items():
+            fetched.update(zip(lent, lender.fetch(lent), strict=True))
+        return [fetched[expr] if expr in fetched else self.argument(expr) for expr in exprs]
+
     def argument(self, expr: Expr) -> HostArray | Handle | Shared:
-        """What to send for a leaf."""
+        """What to send for a leaf that is on the host, or that this client has on the server."""
         source = expr.device
         if source is not self and source is not HOST:
             if not isinstance(source, Workspace):
                 raise mixing_error(self, source)
-            if expr.data is not None or not self.backend.can_share(source.backend):
-                return Tensor(expr).numpy()
+            if expr.data is not None:
+                return expr.data
             if expr.op is READ:
-                return Shared(source.backend, expr.source[0], expr.source[2])
+                name, _, leaf = expr.source
+                return source._overtaken.get(expr) or Shared(source.backend, name, leaf)
         if expr.op is VALUE and expr.handle is not None:
             return expr.handle  # type: ignore[no-any-return]
         assert expr.data is not None
@@ -247,6 +311,7 @@ class Workspace(Scope):
             finally:
                 if writes:
                     self.backend.types = None
+                    self._read_empty.clear()
 
     def _pinning(self, pins: dict[Expr, Pin], send: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -261,10 +326,15 @@ class Workspace(Scope):
 
     def assume_pinned(self, pins: dict[Expr, Pin]) -> None:
         for read, pin in pins.items():
-            self._reads[pin.variable].discard(read)
-            read.resolve(self, None, pin.handle)
+            if self._reads[pin.variable].pop(read, None) == threading.get_ident():
+                read.resolve(self, None, pin.handle)
+            else:
+                self._overtaken[read] = pin.handle
 
     def assume_applied(self, program: Program) -> None:
+        if self._read_empty:
+            for name in (*program.writes, *program.deletes):
+                self._read_empty.pop(name, None)
         if (types := self.backend.types) is not None:
             for name in program.deletes:
                 types.pop(name, None)
@@ -273,6 +343,11 @@ class Workspace(Scope):
 
 def _is_empty(type_: Type) -> bool:
     return next(leaves(type_), None) is None
+
+
+def _is_settled(expr: Expr) -> bool:
+    """Whether it is where it should be: on the server, or in the programs that use it."""
+    return expr.op is EMBEDDED or (expr.op is VALUE and expr.handle is not None)
 
 
 def _needs_no_handle(fetched: Expr) -> bool:
