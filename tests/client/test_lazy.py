@@ -341,6 +341,11 @@ class TestValues:
             t += np.ones((2, 2), np.int64)
         assert t.tolist() == [1, 2]
 
+    def test_item_assignment_refuses_integers_that_the_dtype_cannot_hold(self, session):
+        t = td.zeros(2, dtype=td.uint8)
+        with pytest.raises(td.InvalidArgumentError, match="out of range for uint8"):
+            t[:] = [1, 300]
+
     def test_arrays_and_numbers_mix_in_on_either_side(self, s):
         t, array = td.asarray([1, 2], dtype=td.float32), np.array([4, 8], np.float32)
         results = [t - array, array - t, 2 / t, np.float32(3) * t, array @ t, array > t]

@@ -51,11 +51,11 @@ def test_blocking_calls_and_reads_queue_behind_submitted_ones(s):
 
 
 def test_it_returns_before_the_call_has_run(s):
-    s["ballast"] = td.ones((600, 600))
+    s["ballast"] = td.ones((800, 800))
     future = stall.submit(s)
     assert not future.done()
     assert not future.cancel()
-    assert float(future.result()) == 600 * 600
+    assert float(future.result()) == 800 * 800
 
 
 @pytest.mark.parametrize("size", [3, 1 << 18])
@@ -106,7 +106,7 @@ def test_a_call_that_fails_on_its_values_fails_alone(s):
 
 
 def test_a_stale_call_fails_with_those_behind_it(mine, theirs):
-    mine.update(v=[0, 0], number=0, ballast=td.ones((600, 600)))
+    mine.update(v=[0, 0], number=0, ballast=td.ones((800, 800)))
     theirs["v"] = [0, 0, 0]
     ahead, stale, behind = stall.submit(mine), add_at.submit(mine, 0), push.submit(mine, 1)
     assert ahead.exception() is None
@@ -216,5 +216,5 @@ class TestAsyncio:
                     await asyncio.wait_for(waited, 0.001)
             return await future
 
-        s.update(number=0, ballast=td.ones((600, 600)))
+        s.update(number=0, ballast=td.ones((800, 800)))
         assert int(asyncio.run(main())) == 7

@@ -226,6 +226,17 @@ class TestVariables:
             session["d"]["w"][0] = 0
         assert plain(session["d"]) == {"w": [1, 1]}
 
+    def test_changing_a_tensor_taken_from_a_dict_changes_no_dict(self, session):
+        session["d"] = {"w": 1}
+        d = session["d"]
+        for w in (d["w"], d.get("w"), *d.values(), dict(d.items())["w"], {**d}["w"]):
+            w += 1
+        assert plain(d) == {"w": 1}
+
+    def test_a_stored_dict_stays_a_variant_through_a_function(self, s):
+        s["d"] = {"w": 1}
+        assert plain(td.function(lambda d: d + d)(s["d"]).numpy()) == {"w": 2}
+
     def test_a_stored_dict_can_be_copied(self, session):
         session["d"] = {"w": 1, "u": _}
         assert plain(copy.deepcopy(session["d"])) == {"w": 1, "u": _}

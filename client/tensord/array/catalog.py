@@ -51,7 +51,10 @@ def _constant(*, value: Any, dtype: Any = None) -> Tensor:
 
 def _check_dtype(x: Value, *, dtype: Any) -> Value:
     """Passes a value through, unless it is a tensor of another dtype."""
-    if isinstance(x, Tensor) and x.dtype != (expected := as_dtype(dtype)):
+    if isinstance(x, variants.Variant):
+        return x
+    x = Tensor(as_expr(x))
+    if x.dtype != (expected := as_dtype(dtype)):
         raise InvalidArgumentError(f"gives {x._expr.type}, but {NAMES[expected]} was declared")
     return x
 

@@ -207,7 +207,7 @@ class Tensor:
                 f"assigning to an item of s[{name!r}] would change a copy, not the variable; "
                 f"write s[{name!r}] = s[{name!r}].at[index].set(value)"
             )
-        self._rebind(indexing.scatter(self._expr, _parts(key), operand(updates), "set"))
+        self._rebind(self.at[key].set(updates)._expr)
 
     @property
     def at(self) -> "At":

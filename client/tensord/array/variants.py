@@ -6,7 +6,7 @@ expand leaf by leaf here, so no kernel ever sees one.
 
 import asyncio
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self, TypeAlias
 
 from tensord.array import creation, manipulation
@@ -204,6 +204,12 @@ class TensorDict(Variant, dict[Name, Value]):
     def __getitem__(self, key: Name) -> Value:
         item = super().__getitem__(key)
         return Tensor(item._expr, item._variable) if isinstance(item, Tensor) else item
+
+    # A dict's own methods, and `{**d}` unless `__iter__` is overridden, bypass `__getitem__`.
+    def __iter__(self) -> Iterator[Name]:
+        return super().__iter__()
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorDict, (dict(self),)

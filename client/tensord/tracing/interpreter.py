@@ -195,7 +195,7 @@ class Interpreter:
         if len(results) != len(outputs):
             raise InvalidArgumentError(f"{op}: has {len(results)} outputs, not {len(outputs)}")
         for index, result in zip(outputs, results, strict=True):
-            if isinstance(declared := self._types[index], TensorType):
+            if result is not None and isinstance(declared := self._types[index], TensorType):
                 catalog.apply("check_dtype", [result], {"dtype": declared.dtype})
         return results
 

@@ -69,12 +69,12 @@ def split(x: Any, found: list[Leaf], sessions: list[Variables]) -> Structure:
         return NUMBER, found[-1].dtype  # type: ignore[union-attr]
     if isinstance(x, tuple | list):
         return kind, *[split(item, found, sessions) for item in x]
-    if isinstance(x, dict):
-        return dict, tuple(x), *[split(item, found, sessions) for item in x.values()]
     if isinstance(x, Variant):
         type_, exprs = flatten(x)
         found += exprs
         return VARIANT, type_
+    if isinstance(x, dict):
+        return dict, tuple(x), *[split(item, found, sessions) for item in x.values()]
     if x is None or isinstance(x, Static | str | np.dtype):
         return STATIC, x if isinstance(x, Static) else Static(x)
     if isinstance(x, bytes) or hasattr(x, "__array__"):
