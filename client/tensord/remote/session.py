@@ -1,14 +1,15 @@
 """Sessions."""
 
 import asyncio
-import contextlib
 import dataclasses
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Self
 
 from tensord.array.expr import CURRENT, Device
-from tensord.ir.errors import FailedPreconditionError, NotFoundError
+from tensord.ir.errors import InvalidArgumentError
 from tensord.remote.backend import RemoteBackend
+from tensord.remote.channel import StrPath
+from tensord.remote.checkpoints import loading, saving
 from tensord.remote.stats import SessionStats
 from tensord.tracing.variables import Variables
 from tensord.tracing.workspace import OPEN, Workspace
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # The devices that were current before each `with session:` of this thread or task.
 _OUTER: ContextVar[tuple[Device, ...]] = ContextVar("tensord.outer", default=())
+# If a client dies while it saves, its snapshot holds memory on the server for this long.
+_SNAPSHOT_TTL_SECONDS = 60
 
 
 class Session(Variables):
@@ -42,17 +45,39 @@ class Session(Variables):
         ).get_stats.counters
         return SessionStats.of({**counters, **dataclasses.asdict(self._backend.traffic)})
 
+    def save(self, path: StrPath) -> None:
+        """Writes one consistent snapshot of all variables to a safetensors file on this machine.
+
+        It includes the calls submitted before it. If it fails, an older file is left whole.
+        """
+        self._check_not_tracing("save")
+        with self.snapshot() as snapshot:
+            saving.write(path, snapshot)
+
+    def load(self, path: StrPath) -> None:
+        """Assigns all that a safetensors file holds, in one transaction. Other variables stay.
+
+        For a sharded checkpoint, give its `.index.json` or its folder.
+        """
+        self._check_not_tracing("load")
+        self.update(loading.read(path))
+
+    def snapshot(self) -> "Session":
+        """A scratch fork to read in many steps while others write to this session. Close it."""
+        self._backend.ask()  # Fails if this session is closed.
+        return self.client.session(parent=self, ttl=_SNAPSHOT_TTL_SECONDS, compile="never")
+
+    def _check_not_tracing(self, action: str) -> None:
+        if CURRENT.get().is_tracing or self._scope.is_tracing:
+            raise InvalidArgumentError(
+                f"cannot {action} inside a td.function, since the server runs it; do so outside"
+            )
+
     def close(self) -> None:
         """Waits for submitted calls, then frees a scratch session. A named one stays."""
-        if self._backend.is_closed:
-            return
-        OPEN.discard(self._workspace)
-        try:
-            # If the session or the client is gone already, there is nothing left to free.
-            with contextlib.suppress(NotFoundError, FailedPreconditionError):
-                self._backend.ask(close_session=pb.CloseSessionRequest())
-        finally:
-            self._backend.is_closed = True
+        if not self._backend.is_closed:
+            OPEN.discard(self._workspace)
+            self._backend.close()
 
     def __enter__(self) -> Self:
         _OUTER.set((*_OUTER.get(), CURRENT.get()))

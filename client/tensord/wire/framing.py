@@ -5,8 +5,9 @@ A chunk's message is framed by hand, which saves protobuf's two copies on each s
 what protobuf would write, so other clients need only the schema.
 """
 
+import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +23,8 @@ INLINE_BYTES = 256 << 10
 ALIGNMENT = 64
 
 _CHUNK_TAG = b"\x12"  # Field 2, length-delimited, in both ExecuteRequest and ExecuteResponse.
+# Touching a page of a file may map its neighbours too, as far as a huge page reaches.
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class Packet(NamedTuple):
@@ -64,6 +67,31 @@ class Attachments:
         return [array.nbytes for array in self.arrays]
 
 
+class MappedFile(mmap.mmap):
+    """A read-only map whose pages leave the process as `chunks` sends them.
+
+    Only such a map is safe to treat so: a private one would lose what was written to it.
+    """
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> Self:
+        return cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @staticmethod
+    def behind(array: HostArray) -> "MappedFile | None":
+        base: object = array
+        while isinstance(base, np.ndarray):
+            base = base.base
+        return base if isinstance(base, MappedFile) and array.flags.c_contiguous else None
+
+    def drop(self, address: int, size: int) -> None:
+        """Frees the pages under these bytes. They are read again if the command is resent."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            offset = address - np.frombuffer(self, np.uint8).ctypes.data
+            start = max(offset - offset % mmap.PAGESIZE - _HUGE_PAGE_BYTES, 0)
+            self.madvise(mmap.MADV_DONTNEED, start, offset + size - start)
+
+
 def chunks(array: HostArray) -> Iterator[bytes]:
     """The messages that carry an array of any layout, which is converted a piece at a time."""
     pieces = np.nditer(  # type: ignore[call-overload]
@@ -74,9 +102,14 @@ def chunks(array: HostArray) -> Iterator[bytes]:
         order="C",
         buffersize=CHUNK_BYTES // array.itemsize,
     )
+    mapped, address = MappedFile.behind(array), array.ctypes.data
     for piece in pieces:
         data = piece.view(np.uint8)
-        yield b"".join((_chunk_header(len(data)), data))
+        message = b"".join((_chunk_header(len(data)), data))
+        if mapped is not None:
+            mapped.drop(address, len(data))
+            address += len(data)
+        yield message
 
 
 def _chunk_header(size: int) -> bytes:

@@ -1,0 +1,1 @@
+"""Variables to and from safetensors files, a piece at a time."""
