@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from tensord_server.cli import health, reports, serve
+from tensord_server.cli import health, reports, serve, variables
 
 app = typer.Typer(
     help="A gRPC server that keeps tensors resident and runs compiled programs on them.",
@@ -12,8 +12,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, health.health, reports.cache):
-    app.command()(command)
+app.command("serve")(serve.serve)
+app.command("health")(health.health)
+app.command("sessions")(reports.sessions)
+app.command("vars")(variables.list_)
+app.command("get")(variables.get)
+# A negative number is a value, not an option.
+app.command("set", context_settings={"ignore_unknown_options": True})(variables.set_)
+app.command("export")(variables.export)
+app.command("import")(variables.import_)
+app.command("delete")(variables.delete)
+app.command("cache")(reports.cache)
 
 
 def run() -> None:

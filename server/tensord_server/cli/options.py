@@ -41,7 +41,9 @@ def connected(address: str) -> "Iterator[tensord.Client]":
     try:
         with tensord.connect(address, timeout=3600, **files) as client:
             yield client
-    except (tensord.Error, OSError) as error:
+    except BrokenPipeError:
+        raise  # As after `| head`. Typer ends the command quietly.
+    except (tensord.Error, OSError, UnicodeError) as error:
         sys.exit(f"tensord: {printable(str(error))}")
 
 

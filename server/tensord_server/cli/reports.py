@@ -3,9 +3,28 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected, printable
+
+
+def sessions(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
+    """List the sessions, oldest first."""
+    with connected(address) as client:
+        listed = client.sessions()
+    if as_json:
+        return print_json([*map(dataclasses.asdict, listed)])
+    rows = [
+        (
+            s.name or "",
+            s.id,
+            s.variables,
+            format_size(s.variable_bytes),
+            s.parent or "",
+            "" if s.ttl is None else f"{s.ttl:g} s",
+        )
+        for s in listed
+    ]
+    return print_table(("name", "id", "variables", "size", "parent", "ttl"), rows)
 
 
 def cache(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
@@ -13,7 +32,7 @@ def cache(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     with connected(address) as client:
         entries = client.cache()
     if as_json:
-        return print_json(map(dataclasses.asdict, entries))
+        return print_json([*map(dataclasses.asdict, entries)])
     rows = [
         (
             e.signature,
@@ -29,8 +48,18 @@ def cache(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     return print_table(("signature", "hits", "tier", "compile", "why it missed"), rows)
 
 
-def print_json(items: Iterable[Any]) -> None:
-    print(json.dumps(list(items), indent=2))
+def format_size(size: float | None) -> str:
+    if size is None:
+        return ""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} TiB"
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
