@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import Error, NotFoundError, StaleError
+from tensord.ir.errors import Error, FailedPreconditionError, NotFoundError, StaleError
 from tensord.ir.graph import Node
 from tensord.ir.types import Name, Type, spell
 from tensord.remote.connection import Connection
@@ -101,6 +102,16 @@ class RemoteBackend:
         reply = self._exchange(request, message)
         return values.decode_value(reply.read_variable.value, request.attachments)
 
+    def close(self) -> None:
+        """Waits for the commands sent so far, then frees the session unless it is durable."""
+        self.connection.attended -= collections.Counter([self.session])
+        try:
+            # If the session or the client is gone already, there is nothing left to free.
+            with contextlib.suppress(NotFoundError, FailedPreconditionError):
+                self.ask(close_session=pb.CloseSessionRequest())
+        finally:
+            self.is_closed = True
+
     def can_share(self, source: Backend) -> bool:
         return isinstance(source, RemoteBackend) and source.connection is self.connection
 
@@ -171,15 +182,16 @@ class RemoteBackend:
         return self._reply(request)
 
     def _reply(self, request: Request) -> pb.Reply:
+        # No name may hold the error that is raised: the cycle with its traceback would keep the
+        # caller's tensors, and so their handles, until the next garbage collection.
         if (reply := request.reply) is None:
             assert request.error is not None
             self.types = None
-            raise request.error
+            raise copy.copy(request.error)
         if reply.HasField("error"):
-            error = decode_error(reply.error)
-            if isinstance(error, StaleError):
+            if reply.error.reason == StaleError.reason:
                 self.types = values.decode_types(reply.list_variables.variables)
-            raise error
+            raise decode_error(reply.error)
         return reply
 
 

@@ -10,6 +10,7 @@ from tensord.remote.channel import StrPath, open_channel
 from tensord.remote.connection import RECONNECT_SECONDS, Connection
 from tensord.remote.session import Session
 from tensord.remote.stats import CacheEntry, ServerStats, SessionInfo
+from tensord.tracing.workspace import OPEN
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.values import decode_types
 
@@ -61,6 +62,8 @@ class Client:
         )
         created = self._server.ask(create_session=request).create_session
         backend = RemoteBackend(self._connection, created.session, compile)
+        if name:
+            self._connection.attended[created.session] += 1
         backend.types = decode_types(created.variables)
         return Session(self, backend, name)
 
@@ -93,6 +96,7 @@ class Client:
 
     def close(self) -> None:
         """Waits for submitted calls, then disconnects."""
+        OPEN.difference_update([w for w in list(OPEN) if w.session.client is self])
         try:
             self._connection.drain()
         finally:

@@ -5,6 +5,8 @@ since handing a reply from one thread to another costs a fifth of a round trip. 
 thread reads until nothing is pending.
 """
 
+import collections
+import functools
 import queue
 import secrets
 import threading
@@ -47,6 +49,8 @@ class Connection:
         self.patience = RECONNECT_SECONDS
         # The bytes of large tensors moved so far, either way, for progress bars.
         self.transferred = 0
+        # The named sessions that are open. A server that has restarted must be told of them.
+        self.attended: collections.Counter[str] = collections.Counter()
         self._channel = channel
         self._metadata = [("tensord-client", secrets.token_hex(16))]
         if token:
@@ -153,7 +157,10 @@ class Connection:
             return self._broke(stream, end.code, end.details)
         except MemoryError:
             return self._broke(stream, grpc.StatusCode.DATA_LOSS, "no memory here for the reply")
-        self._outage = None
+        if self._outage is not None:
+            self._outage = None
+            for session in +self.attended:
+                self.defer(functools.partial(self._ping, session))
         answered = []
         with self._lock:
             for reply in replies:
@@ -230,10 +237,10 @@ class Connection:
             elif last_sequence and time.monotonic() > last_active + _PING_SECONDS:
                 self.defer(self._ping)
 
-    def _ping(self) -> None:
+    def _ping(self, session: str = "") -> None:
         """A stream's end shows only to a reader, and without a stream our sessions would expire."""
         ignored = Request(Traffic(), on_done=lambda _: None)
-        self.send(ignored, pb.ExecuteRequest(commands=[pb.Command()]))
+        self.send(ignored, pb.ExecuteRequest(commands=[pb.Command(session=session)]))
 
     def _fail_overdue(self) -> None:
         now, outage = time.monotonic(), self._outage

@@ -34,8 +34,10 @@ class SessionStats(_Counters):
 @dataclass(frozen=True)
 class ServerStats(_Counters):
     sessions: int
-    # Tensors that sessions share count once.
+    # Those in memory. Tensors that sessions share count once.
     variable_bytes: int
+    # Transactions on disk. Durable steps that wait together share one.
+    commits: int
     compiles: int
     failed_compiles: int
     # Executables loaded from the disk cache, which aren't counted as compiles.

@@ -1281,7 +1281,8 @@ Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
-    """One transaction. With no action, it only releases and pins. A handle is a number of the client's choice that names a tensor which the
+    """One transaction. With no action, it releases, pins, and says that the client has the session open.
+    A handle is a number of the client's choice that names a tensor which the
     session keeps for that client.
     """
 

@@ -23,11 +23,11 @@ def encode_graph(nodes: Iterable[Node], outputs: Iterable[int]) -> pb.Graph:
     for op, inputs, attributes in nodes:
         node = graph.nodes.add(op=op, inputs=inputs)
         for key, setting in attributes:
-            _encode_attribute(setting, node.attributes[key])
+            encode_attribute(setting, node.attributes[key])
     return graph
 
 
-def _encode_attribute(setting: Any, into: pb.Attribute) -> None:
+def encode_attribute(setting: Any, into: pb.Attribute) -> None:
     match setting:
         case None:
             pass
@@ -36,7 +36,7 @@ def _encode_attribute(setting: Any, into: pb.Attribute) -> None:
             tensor.dtype, tensor.data = NAMES[type_.dtype], data
             tensor.shape.extend(type_.shape)
         case np.generic():
-            _encode_attribute(setting.item(), into)
+            encode_attribute(setting.item(), into)
         case bool():
             into.flag = setting
         case int() if -(2**63) <= setting < 2**63:
@@ -48,27 +48,27 @@ def _encode_attribute(setting: Any, into: pb.Attribute) -> None:
         case tuple() | list():
             into.list.SetInParent()
             for item in setting:
-                _encode_attribute(item, into.list.items.add())
+                encode_attribute(item, into.list.items.add())
         case np.dtype() | type():
             into.text = NAMES[as_dtype(setting)]
         case np.ndarray() | complex() | int():
             array = np.asarray(setting)
-            _encode_attribute(Constant.of(array.astype(as_dtype(array.dtype))), into)
+            encode_attribute(Constant.of(array.astype(as_dtype(array.dtype))), into)
         case _:
             raise InvalidArgumentError(f"{setting!r:.60} cannot be an attribute")
 
 
 def decode_attributes(attributes: Mapping[str, pb.Attribute]) -> Attributes:
-    return tuple([(key, _decode_attribute(attributes[key])) for key in sorted(attributes)])
+    return tuple([(key, decode_attribute(attributes[key])) for key in sorted(attributes)])
 
 
-def _decode_attribute(attribute: pb.Attribute) -> Any:
+def decode_attribute(attribute: pb.Attribute) -> Any:
     match kind := attribute.WhichOneof("kind"):
         case None:
             return None
         case "list":
             # Protobuf's parser has already bounded the nesting.
-            return tuple([_decode_attribute(item) for item in attribute.list.items])
+            return tuple([decode_attribute(item) for item in attribute.list.items])
         case "tensor":
             return Constant.of(values.decode_tensor(attribute.tensor))
     return getattr(attribute, kind)

@@ -62,8 +62,12 @@ def encode_types(types: dict[Name, Type]) -> list[pb.Variable]:
     return [pb.Variable(name=spell(name), value=encode_value(t)) for name, t in types.items()]
 
 
+def decode_type(value: pb.Value) -> Type:
+    return _decode_type(value, [], 0)
+
+
 def decode_types(variables: Sequence[pb.Variable]) -> dict[Name, Type]:
-    return _by_name(variables, (_decode_type(v.value, [], 0) for v in variables))
+    return _by_name(variables, (decode_type(variable.value) for variable in variables))
 
 
 def decode_value(

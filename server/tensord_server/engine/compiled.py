@@ -109,12 +109,15 @@ class Compiled:
         fresh = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
         self.peak_bytes: int = max(layout.plan.peak_bytes, analysis.temp_size_in_bytes + fresh)
 
-    def run(self, inputs: Sequence[Buffer], memory: Memory) -> list[Buffer]:
-        """The graph's outputs. On success, the donated inputs that were exclusive are spent."""
+    def run(self, inputs: Sequence[Buffer], claimed: list[int], memory: Memory) -> list[Buffer]:
+        """The graph's outputs. On success, the claimed inputs are spent."""
         if self._check_early is not None:
             checked = self._checked
             self._check_early([x.host() if i in checked else None for i, x in enumerate(inputs)])
-        donations = [inputs[i].for_donation() for i in self.donated]
+        # XLA never writes to a NumPy array: it copies one that is donated.
+        donations = [
+            inputs[i].for_donation() if i in claimed else inputs[i].host() for i in self.donated
+        ]
         try:
             results = self._executable(*donations, *[inputs[i].for_xla() for i in self._read])
             results[0].block_until_ready()
@@ -126,10 +129,8 @@ class Compiled:
             report = np.asarray(results.pop())
             for (failed, culprit), (message, dtype) in zip(report, self._late, strict=True):
                 if failed:
-                    for i, donation, unchanged in zip(
-                        self.donated, donations, results, strict=False
-                    ):
-                        if donation is inputs[i].storage.array:
+                    for i, unchanged in zip(self.donated, results, strict=False):
+                        if i in claimed:
                             inputs[i].storage.array = unchanged
                     raise range_error(message, culprit.astype(dtype))
         outputs: list[Any] = [None] * len(results)

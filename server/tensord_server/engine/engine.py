@@ -36,6 +36,7 @@ class Runnable:
     def __init__(self, program: Program, tenant: str) -> None:
         self.program, self.tenant = program, tenant
         self.plan = plan = Plan(program)
+        self.parameter_bytes = sum(type_.nbytes for type_ in program.parameters)
         self.interpreted = Interpreted(plan)
         self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
         # How long each tier took last time.
@@ -61,7 +62,7 @@ class Engine:
     async def run(
         self, runnable: Runnable, inputs: Sequence[Buffer], mode: str, counters: Counter[str]
     ) -> list[Buffer]:
-        """The program's outputs. The caller must then replace the variables that it writes.
+        """The values of `Plan.sources`. The caller must then replace the variables written.
 
         `inputs` must hold those variables' own buffers, not shares, for a write to be in place.
         """
@@ -90,12 +91,14 @@ class Engine:
         is_quick = runnable.seconds[tier] < _QUICK_SECONDS
         overwritten = compiled.donated if compiled else plan.patched_in_place
         copies = len(plan.patches)
+        claimed = []
         for i in overwritten:
-            if not inputs[i].is_exclusive:
+            if inputs[i].claim():
+                claimed.append(i)
+                copies -= i in plan.patched_in_place
+            else:
                 needed += inputs[i].storage.nbytes
                 is_quick = is_quick and i not in runnable.large_inputs
-            elif i in plan.patched_in_place:
-                copies -= 1
         if compiled and is_quick and runnable.large_inputs:
             # XLA may have to copy an array that it meets for the first time.
             is_quick = not any(inputs[i].is_on_host for i in runnable.large_inputs)
@@ -104,9 +107,11 @@ class Engine:
         try:
             work = compiled or runnable.interpreted
             if is_quick:
-                computed, seconds = self._timed(work, inputs)
+                computed, seconds = self._timed(work, inputs, claimed)
             else:
-                computed, seconds = await self.in_thread(self._timed, work, inputs)
+                lent = list(inputs)
+                computed, seconds = await self.in_thread(self._timed, work, lent, claimed)
+                lent.clear()
         finally:
             self.memory.release(needed)
 
@@ -117,6 +122,8 @@ class Engine:
         if copies:
             counters["copies"] += copies
         values += computed
+        # The worker and its future outlive the step, and a buffer left there counts as an owner.
+        computed.clear()
         return [values[i].share() for i in plan.sources]
 
     def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
@@ -124,7 +131,7 @@ class Engine:
         plan = runnable.plan
         self.memory.reserve(plan.peak_bytes, plan)
         try:
-            values = [*inputs, *self._timed(runnable.interpreted, inputs)[0]]
+            values = [*inputs, *self._timed(runnable.interpreted, inputs, [])[0]]
         finally:
             self.memory.release(plan.peak_bytes)
         return [values[i].share() for i in plan.sources]
@@ -139,11 +146,11 @@ class Engine:
         return entry.compiled
 
     def _timed(
-        self, tier: Compiled | Interpreted, inputs: Sequence[Buffer]
+        self, tier: Compiled | Interpreted, inputs: Sequence[Buffer], claimed: list[int]
     ) -> tuple[list[Buffer], float]:
         start = time.perf_counter()
         try:
-            return tier.run(inputs, self.memory), time.perf_counter() - start
+            return tier.run(inputs, claimed, self.memory), time.perf_counter() - start
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
                 raise ResourceExhaustedError("the machine ran out of memory for the step") from None

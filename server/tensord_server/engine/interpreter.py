@@ -49,8 +49,8 @@ class Interpreted:
         is_at_risk = not self._overwritten.isdisjoint(node.inputs)
         return _never_a_view(kernel) if is_at_risk else kernel, node.inputs
 
-    def run(self, inputs: Sequence[Buffer], memory: Memory) -> list[Buffer]:
-        """The graph's outputs. If it fails, the inputs are as they were."""
+    def run(self, inputs: Sequence[Buffer], claimed: list[int], memory: Memory) -> list[Buffer]:
+        """The graph's outputs. It may overwrite the claimed inputs, unless it fails."""
         plan = self._plan
         arguments: list[Any] = [None] * len(inputs)
         for i in plan.used:
@@ -58,7 +58,7 @@ class Interpreted:
         # The outputs that are patched inputs, and the buffers of those that needed no copy.
         reused: dict[int, Buffer] = {}
         for position, i in self._patched.items():
-            if inputs[i].is_exclusive:
+            if i in claimed:
                 arguments[i], reused[position] = inputs[i].writable(), inputs[i]
             else:
                 arguments[i] = arguments[i].copy()

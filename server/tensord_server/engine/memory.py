@@ -11,6 +11,7 @@ switch threads within `+=` on an integer attribute.
 import ctypes
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,35 +38,39 @@ class Memory:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        # Asked to free this many bytes before anything is refused.
+        self.on_shortage: Callable[[int], None] = lambda size: None
 
     def check(self, size: int, purpose: object) -> None:
-        """Raises unless this much is free."""
+        """Raises unless this much is free, or can be freed."""
         if self.used + size > self.limit and size:
-            raise self.shortage(size, purpose)
+            if size <= self.limit:
+                self.on_shortage(self.used + size - self.limit)
+            if self.used + size > self.limit:
+                free = format_bytes(max(self.limit - self.used, 0))
+                raise ResourceExhaustedError(
+                    f"{purpose} needs {format_bytes(size)} of memory, "
+                    f"but {free} of the server's {format_bytes(self.limit)} is free"
+                )
 
     def reserve(self, size: int, purpose: object) -> None:
         """Takes from the budget, or raises. Give it back with `release`."""
-        if self.used + size > self.limit and size:
-            raise self.shortage(size, purpose)
+        self.check(size, purpose)
         self.used += size
 
     def release(self, size: int) -> None:
         self.used -= size
 
-    def shortage(self, size: int, purpose: object) -> ResourceExhaustedError:
-        free = format_bytes(max(self.limit - self.used, 0))
-        return ResourceExhaustedError(
-            f"{purpose} needs {format_bytes(size)} of memory, "
-            f"but {free} of the server's {format_bytes(self.limit)} is free"
-        )
-
 
 class Storage:
-    __slots__ = ("array", "memory", "nbytes", "owners")
+    __slots__ = ("__weakref__", "array", "memory", "nbytes", "owners", "stored_as")
 
     def __init__(self, array: Any, nbytes: int, memory: Memory) -> None:
         # A NumPy array or a JAX one: whichever the tier that last needed it can use in place.
+        # Or if it is lost, the reason.
         self.array = array
+        # For the store: what names these very elements there. A write in place forgets it.
+        self.stored_as: Any = None
         self.nbytes, self.memory, self.owners = nbytes, memory, 0
         memory.used += nbytes
 
@@ -99,9 +104,12 @@ class Buffer:
     def share(self) -> "Buffer":
         return Buffer(self.type, self.storage)
 
-    @property
-    def is_exclusive(self) -> bool:
-        return self.storage.owners == 1
+    def claim(self) -> bool:
+        """Whether it is the only owner, and so may be overwritten. Only the event loop may ask."""
+        if self.storage.owners > 1:
+            return False
+        self.storage.stored_as = None
+        return True
 
     @property
     def is_on_host(self) -> bool:
@@ -115,7 +123,7 @@ class Buffer:
         return np.asarray(self._surviving(array))
 
     def writable(self) -> HostArray:
-        """The array, to change in place. Only for an exclusive buffer."""
+        """The array, to change in place. Only after a `claim`."""
         array = self.storage.array
         if type(array) is not np.ndarray:
             if self.storage.nbytes > _TINY_BYTES:
@@ -135,22 +143,21 @@ class Buffer:
         if type(array) is np.ndarray and self.storage.nbytes > _TINY_BYTES:
             # This aliases an aligned array, and copies any other once rather than at each call.
             array = self.storage.array = jax.device_put(array)
-        return array if array is not None else self._surviving(array)
+        return self._surviving(array)
 
     def for_donation(self) -> Any:
-        """The array, as an argument that the executable consumes if this is its only owner."""
-        # XLA never writes to a NumPy array: it copies one that is donated.
-        return self._surviving(self.storage.array) if self.is_exclusive else self.host()
+        """The array, as an argument that the executable consumes. Only after a `claim`."""
+        return self._surviving(self.storage.array)
 
     def forget_if_consumed(self) -> None:
         """Call after a failed run, which may have taken the array all the same."""
         if isinstance(self.storage.array, jax.Array) and self.storage.array.is_deleted():
-            self.storage.array = None
-
-    def _surviving(self, array: Any) -> Any:
-        if array is None:
-            raise DataLossError(
+            self.storage.array = (
                 f"a variable of type {self.type} was lost when an earlier step ran out of memory "
                 "midway; assign it again"
             )
+
+    def _surviving(self, array: Any) -> Any:
+        if type(array) is str:
+            raise DataLossError(array)
         return array

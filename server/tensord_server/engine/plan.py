@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from functools import cached_property
+from typing import NamedTuple
 
 from tensord.ir.graph import Graph, Program, first_tensors
+from tensord.ir.indexing import Key
 from tensord.ir.types import leaves
 from tensord_server.engine.rewrite import subgraph
 
@@ -12,6 +14,14 @@ from tensord_server.engine.rewrite import subgraph
 _SCRATCH_FACTORS = {"sort": 7, "argsort": 7}
 # What a node costs before it touches any element, counted in elements.
 _NODE_WORK = 2000
+# Up to this size, storing a whole tensor costs no more than storing a patch.
+_PATCHABLE_BYTES = 64 << 10
+
+
+class Place(NamedTuple):
+    key: Key
+    # Positions in `Plan.sources`.
+    indices: range
 
 
 class Plan:
@@ -19,21 +29,35 @@ class Plan:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        outputs, first = program.graph.outputs, len(program.graph.inputs)
+        outputs, first = list(program.graph.outputs), len(program.graph.inputs)
         replacements: dict[int, int] = {}
-        for input_, output in _replacements(program):
-            if output >= first and program.graph.types[output] == program.graph.types[input_]:
-                replacements.setdefault(output, input_)
+        written: dict[int, int] = {}
+        for input_, position in _replacements(program):
+            output = outputs[position]
+            is_alike = program.graph.types[output] == program.graph.types[input_]
+            if output >= first and is_alike and output not in replacements:
+                replacements[output], written[output] = input_, position
         # JAX gives donated inputs to the outputs of their type in order, so lead with these.
         computed = sorted(replacements, key=replacements.__getitem__)
         # Inputs that nothing needs after the step. The graph's first outputs replace them in turn.
         self.replaced = [replacements[output] for output in computed]
+        # For each large written tensor that only scatters change: where they write. The indices
+        # become further outputs, so that a durable session can store just those places.
+        self.places: dict[int, list[Place]] = {}
+        for output, input_ in replacements.items():
+            if program.graph.sizes[input_] > _PATCHABLE_BYTES:
+                chain = _scatter_chain(program.graph, output, input_)
+                for node in (program.graph.nodes[value - first] for value in chain):
+                    indices = range(len(outputs), len(outputs) + len(node.inputs) - 2)
+                    place = Place(dict(node.attributes)["key"], indices)
+                    self.places.setdefault(written[output], []).append(place)
+                    outputs += node.inputs[2:]
         computed += [o for o in dict.fromkeys(outputs) if o >= first and o not in replacements]
         self.graph = subgraph(program.graph, computed, checked=True)
 
-        # Where to find each of the program's outputs among the inputs followed by the graph's.
-        places = {output: place for place, output in enumerate(computed, first)}
-        self.sources = [places.get(output, output) for output in outputs]
+        # Where to find each of those outputs among the inputs followed by the graph's outputs.
+        numbers = {output: number for number, output in enumerate(computed, first)}
+        self.sources = [numbers.get(output, output) for output in outputs]
         self.passed_through = {source for source in self.sources if source < first}
         self.output_types = [self.graph.types[output] for output in self.graph.outputs]
         self.used = sorted({i for node in self.graph.nodes for i in node.inputs if i < first})
@@ -42,8 +66,7 @@ class Plan:
         # For each input whose replacement is made by scatters alone, those scatters.
         self.patches: dict[int, list[int]] = {}
         for input_, output in zip(self.replaced, self.graph.outputs, strict=False):
-            chain = _scatter_chain(self.graph, output)
-            if chain and self.graph.nodes[chain[0] - first].inputs[0] == input_:
+            if chain := _scatter_chain(self.graph, output, input_):
                 self.patches[input_] = chain
         self.in_place, self.patched_in_place = self._find_in_place()
 
@@ -71,7 +94,9 @@ class Plan:
         freed: Counter[float] = Counter()
         live = peak = 0
         for value, node in enumerate(graph.nodes, first):
-            size = 0 if value in in_variables else graph.sizes[value]
+            is_view = node.op == "reshape" and node.inputs[0] < first
+            is_free = value in in_variables or (is_view and self._last_uses[value] < math.inf)
+            size = 0 if is_free else graph.sizes[value]
             peak = max(peak, live + size * _SCRATCH_FACTORS.get(node.op, 1))
             freed[self._last_uses[value]] += size
             live += size - freed.pop(value, 0)
@@ -95,19 +120,20 @@ class Plan:
 
 
 def _replacements(program: Program) -> list[tuple[int, int]]:
-    """Pairs each tensor of a variable that is read and written with its new value."""
+    """Pairs each tensor of a variable that is read and written with the output that replaces it."""
     read, written = first_tensors(program.reads), first_tensors(program.writes)
     return [
-        (read[name] + position, program.graph.outputs[written[name] + position])
+        (read[name] + position, written[name] + position)
         for name, type_ in program.writes.items()
         if name in read
         for position, _ in enumerate(zip(leaves(type_), leaves(program.reads[name]), strict=False))
     ]
 
 
-def _scatter_chain(graph: Graph, value: int) -> list[int]:
+def _scatter_chain(graph: Graph, value: int, origin: int) -> list[int]:
+    """The scatters that lead from `origin` to `value`, if nothing else does."""
     chain, first = [], len(graph.inputs)
     while value >= first and graph.nodes[value - first].op == "scatter":
         chain.append(value)
         value = graph.nodes[value - first].inputs[0]
-    return chain[::-1]
+    return chain[::-1] if value == origin else []

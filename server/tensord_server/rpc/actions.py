@@ -1,5 +1,6 @@
 """What each command does. The unary calls and the stream share these."""
 
+import functools
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +17,12 @@ from tensord.wire.graphs import decode_attributes, decode_nodes
 from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Buffer, format_bytes
 from tensord_server.sessions.graphs import Lowerings, tensors_of
-from tensord_server.sessions.registry import Registry, in_turn
-from tensord_server.sessions.session import Session, Value, Visitor, take_value
+from tensord_server.sessions.registry import Registry
+from tensord_server.sessions.session import Session
+from tensord_server.sessions.state import Value, Visitor
 
+# These work on a durable session that is not in memory, or is too damaged to load.
+NEED_NO_VARIABLES = ("close_session", "delete_session")
 # A number in a list takes up to this many bytes.
 _NUMBER_BYTES = 10
 
@@ -59,6 +63,7 @@ class Actions:
 
     def __init__(self, registry: Registry, engine: Engine) -> None:
         self._registry, self._engine = registry, engine
+        self._store = registry.durability.store
         self._lowerings = Lowerings(engine)
 
     def for_server(
@@ -80,20 +85,28 @@ class Actions:
             context.tenant, request.name, request.parent, request.must_exist, ttl, request.compile
         )
         if context.client:
-            self._registry.visitor(session, context.client).opens += 1
-        types = await in_turn(session, lambda opened: values.encode_types(opened.types))
-        return pb.CreateSessionResponse(session=session.id, variables=types)
+            self._registry.clients.visitor(session, context.client).opens += 1
+        listing = functools.partial(
+            self.list_variables, context, session, pb.ListVariablesRequest()
+        )
+        listed = await self._registry.in_turn(session, listing)
+        return pb.CreateSessionResponse(session=session.id, variables=listed.variables)
 
     async def list_sessions(self, context: Context, _: object) -> pb.ListSessionsResponse:
         response = pb.ListSessionsResponse()
-        for session in self._registry.of_tenant(context.tenant):
+        sessions = self._registry.of_tenant(context.tenant)
+        totals = {s.id: (len(s.types), s.variable_bytes) for s in sessions if s.is_resident}
+        if unloaded := [session.id for session in sessions if session.id not in totals]:
+            stored = await self._engine.in_thread(self._store.reader.totals, unloaded)
+            totals |= zip(unloaded, stored, strict=True)
+        for session in sessions:
             response.sessions.add(
                 id=session.id,
                 name=session.name,
                 parent=session.parent,
                 ttl_seconds=session.ttl,
-                variables=len(session.types),
-                variable_bytes=session.variable_bytes,
+                variables=totals[session.id][0],
+                variable_bytes=totals[session.id][1],
             )
         return response
 
@@ -119,6 +132,7 @@ class Actions:
         counters = {
             "sessions": len(sessions),
             "variable_bytes": sum(storage.nbytes for storage in storages),
+            "commits": self._store.transactions,
             "cache_entries": len(self._engine.cache.entries),
         }
         return pb.GetStatsResponse(counters={**self._engine.cache.counters, **counters})
@@ -137,7 +151,7 @@ class Actions:
         self, context: Context, session: Session, _: object
     ) -> pb.CloseSessionResponse:
         if not session.name:
-            self._registry.end(session, "was closed")
+            await self._registry.end(session, "was closed")
         elif context.visitor is not None:
             self._registry.leave(session, context.visitor)
         return pb.CloseSessionResponse()
@@ -145,7 +159,7 @@ class Actions:
     async def delete_session(
         self, context: Context, session: Session, _: object
     ) -> pb.DeleteSessionResponse:
-        self._registry.end(session, "was deleted")
+        await self._registry.end(session, "was deleted")
         return pb.DeleteSessionResponse()
 
     # Variables
@@ -220,7 +234,7 @@ class Actions:
         runnable, types = await self._lowerings.get(session, tuple(nodes), tuple(outputs), inputs)
         _check_reply_size(context, types, as_numbers)
         results = iter(await session.run(self._engine, runnable, tensors_of(inputs), context.mode))
-        return [_encode(context, take_value(type_, results), as_numbers) for type_ in types]
+        return [_encode(context, Value.take(type_, results), as_numbers) for type_ in types]
 
     def _decode(self, context: Context, message: pb.Value) -> Value:
         type_, arrays = values.decode_value(message, context.received)

@@ -18,8 +18,9 @@ from tensord.wire.values import decode_elements
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
 from tensord_server.rpc.actions import Context
-from tensord_server.sessions.registry import Registry, in_turn
-from tensord_server.sessions.session import Session, Visitor
+from tensord_server.sessions.registry import Registry
+from tensord_server.sessions.session import Session
+from tensord_server.sessions.state import Visitor
 
 # A program up to this size is decoded on the event loop.
 _QUICK_BYTES = 4096
@@ -91,8 +92,9 @@ class Call:
                 if reference.session:
                     wanted[reference.session].append(reference)
             for lender, references in wanted.items():
-                lend = functools.partial(_lend, context.client, references)
-                self._loans.append(in_turn(registry.find(context.tenant, lender), lend))
+                session = registry.find(context.tenant, lender)
+                lend = functools.partial(_lend, context.client, references, session)
+                self._loans.append(registry.in_turn(session, lend))
 
     async def perform(
         self, engine: Engine, context: Context, session: Session, reply: pb.Reply
@@ -107,19 +109,16 @@ class Call:
             )
 
         types: Sequence[TensorType] = program.parameters
+        sent_bytes = runnable.parameter_bytes
         resident: dict[int, Buffer] = {}
         if self._references:
             resident = await self._resident(visitor, types)
             types = [type_ for position, type_ in enumerate(types) if position not in resident]
+            sent_bytes = sum(type_.nbytes for type_ in types)
+        memory.check(sent_bytes, "the call")
         arguments = []
-        for position, array in enumerate(
-            decode_elements(types, message.arguments, context.received)
-        ):
-            arguments.append(Buffer.of(types[position], array, memory))
-        if arguments and memory.used > memory.limit:
-            size = sum(argument.storage.nbytes for argument in arguments)
-            del arguments
-            raise memory.shortage(size, "the call")
+        for position, x in enumerate(decode_elements(types, message.arguments, context.received)):
+            arguments.append(Buffer.of(types[position], x, memory))
         for position in sorted(resident):
             arguments.insert(position, resident[position])
 
@@ -147,7 +146,7 @@ class Call:
         return found
 
 
-def _lend(client: str, wanted: list[pb.Call.Reference], lender: Session) -> dict[int, Buffer]:
+async def _lend(client: str, wanted: list[pb.Call.Reference], lender: Session) -> dict[int, Buffer]:
     def tensor(reference: pb.Call.Reference) -> Buffer:
         if reference.handle:
             return lender.visitors.get(client, Visitor()).handle(reference.handle)

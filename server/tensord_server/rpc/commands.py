@@ -1,24 +1,27 @@
 """Applies a stream's commands in order, each at most once."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import cachetools
 
-from tensord.ir.errors import Error, FailedPreconditionError, NotFoundError, StaleError
+from tensord.ir.errors import Error, FailedPreconditionError, StaleError
 from tensord.ir.types import parse_name
 from tensord.v1 import runtime_pb2 as pb
-from tensord.wire.errors import encode_error
+from tensord.wire.errors import failure
 from tensord.wire.framing import Packet
 from tensord.wire.values import encode_types
 from tensord_server.engine.engine import Engine
-from tensord_server.rpc.actions import Actions, Context
+from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions, Context
 from tensord_server.rpc.calls import Call, Definition
 from tensord_server.rpc.failures import public_error
 from tensord_server.sessions.registry import Registry, check_mode
-from tensord_server.sessions.session import Session, Visitor
+from tensord_server.sessions.session import Session
+from tensord_server.sessions.state import Visitor
+from tensord_server.store.store import Outcome
 
 Deliver: TypeAlias = Callable[[Packet], None]
 
@@ -64,7 +67,7 @@ class Commands:
             try:
                 session = self._registry.find(context.tenant, command.session)
             except Error as error:
-                return deliver(_failure(command, error))
+                return deliver(failure(command.sequence, error))
             work: Call | Error | None = definition if isinstance(definition, Error) else None
             if isinstance(definition, Definition):
                 try:
@@ -80,7 +83,7 @@ class Commands:
         try:
             _set_response(reply, action, await perform(context, getattr(command, action)))
         except Exception as error:
-            return _failure(command, public_error(error))
+            return failure(command.sequence, public_error(error))
         return _packet(message, reply, context)
 
     async def _job(
@@ -92,49 +95,60 @@ class Commands:
         work: Call | Error | None,
         deliver: Deliver,
     ) -> None:
-        sequence = command.sequence
-        if session.fate is not None:
-            packet = self._deleted.get((context.client, sequence))
-            return deliver(packet or _failure(command, NotFoundError(session.fate)))
-        visitor = context.visitor = self._registry.visitor(session, context.client)
+        sequence, client = command.sequence, context.client
+        needs_variables = action not in NEED_NO_VARIABLES and (action or command.pins)
+        try:
+            if session.fate is not None or (needs_variables and not session.is_resident):
+                await self._registry.wake(session)
+        except Exception as error:
+            return deliver(
+                self._deleted.get((client, sequence)) or failure(sequence, public_error(error))
+            )
+        visitor = context.visitor = self._registry.clients.visitor(session, client)
         if sequence <= visitor.sequence:
             used = FailedPreconditionError(f"sequence {sequence} is not above {visitor.sequence}")
-            return deliver(visitor.replies.get(sequence) or _failure(command, used))
-        try:
-            _prepare(command, session, visitor)
-            message, reply = _new_reply(command)
-            if isinstance(work, Error):
-                raise work
-            context.mode = check_mode(command.compile)
-            if context.release_upload is not None:
-                context.release_upload()
-            if work is not None:
-                await work.perform(self._engine, context, session, reply)
-            elif action is not None:
-                perform = getattr(self._actions, action)
-                _set_response(
-                    reply, action, await perform(context, session, getattr(command, action))
-                )
-            packet = _packet(message, reply, context)
-        except StaleError as error:
-            if command.chain and command.chain not in visitor.broken_chains:
-                visitor.broken_chains = (command.chain, *visitor.broken_chains[:_REMEMBERED_CHAINS])
-            listing = pb.ListVariablesResponse(variables=encode_types(session.types))
-            packet = _failure(command, error, list_variables=listing)
-        except Exception as error:
-            packet = _failure(command, public_error(error))
-        visitor.sequence, visitor.replies[sequence] = sequence, packet
-        if action == "delete_session":
-            self._deleted[context.client, sequence] = packet
+            packet = visitor.replies.get(sequence) or failure(sequence, used)
+        else:
+            try:
+                _prepare(command, session, visitor)
+                message, reply = _new_reply(command)
+                context.mode = check_mode(command.compile)
+                if context.release_upload is not None:
+                    context.release_upload()
+                if type(work) is Call:
+                    await work.perform(self._engine, context, session, reply)
+                elif isinstance(work, Error):
+                    raise work
+                elif action is None:
+                    visitor.opens = visitor.opens or 1
+                else:
+                    request = getattr(command, action)
+                    response = await getattr(self._actions, action)(context, session, request)
+                    _set_response(reply, action, response)
+                packet = _packet(message, reply, context)
+            except Exception as error:
+                packet = _refusal(command, public_error(error), session, visitor)
+            # Until a session is loaded, we don't know which commands it has applied.
+            if session.is_resident or session.change is not None:
+                visitor.sequence, visitor.replies[sequence] = sequence, packet
+            if action == "delete_session" and session.fate is not None:
+                self._deleted[client, sequence] = packet
         session.last_used = time.monotonic()
-        return deliver(packet)
+        if session.journal is None:
+            return deliver(packet)
+
+        outcome, must_wait = self._registry.durability.commit(session, client)
+        if outcome is None or (outcome.done() and not needs_variables):
+            return deliver(packet)
+        outcome.add_done_callback(functools.partial(_land, visitor, sequence, packet, deliver))
+        if must_wait:
+            await outcome
+        return None
 
 
 def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
     """Applies all of a command but its action."""
-    acknowledged, replies = command.acknowledged, visitor.replies
-    while replies and (oldest := next(iter(replies))) < acknowledged:
-        del replies[oldest]
+    visitor.acknowledge(command.acknowledged)
     for handle in command.release:
         visitor.handles.pop(handle, None)
     for pin in command.pins:
@@ -145,6 +159,26 @@ def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
         raise StaleError(
             "it was submitted behind a call that failed because a variable's type changed"
         )
+
+
+def _refusal(command: pb.Command, error: Error, session: Session, visitor: Visitor) -> Packet:
+    if not isinstance(error, StaleError):
+        return failure(command.sequence, error)
+    if command.chain and command.chain not in visitor.broken_chains:
+        visitor.broken_chains = (command.chain, *visitor.broken_chains[:_REMEMBERED_CHAINS])
+    listing = pb.ListVariablesResponse(variables=encode_types(session.types))
+    return failure(command.sequence, error, list_variables=listing)
+
+
+def _land(
+    visitor: Visitor, sequence: int, packet: Packet, deliver: Deliver, outcome: Outcome
+) -> None:
+    """Delivers a reply that was held for its commit, or the commit's error in its place."""
+    if (error := outcome.result()) is not None:
+        packet = failure(sequence, error)
+        if sequence in visitor.replies:
+            visitor.replies[sequence] = packet
+    deliver(packet)
 
 
 def _new_reply(command: pb.Command) -> tuple[pb.ExecuteResponse, pb.Reply]:
@@ -162,8 +196,3 @@ def _packet(message: pb.ExecuteResponse, reply: pb.Reply, context: Context) -> P
         return Packet(message.SerializeToString())
     reply.attachments.extend(context.attachments.sizes)
     return Packet(message.SerializeToString(), context.attachments.arrays, context.keeps)
-
-
-def _failure(command: pb.Command, error: Error, **response: Any) -> Packet:
-    reply = pb.Reply(sequence=command.sequence, error=encode_error(error), **response)
-    return Packet(pb.ExecuteResponse(replies=[reply]).SerializeToString())

@@ -48,7 +48,7 @@ class Runtime:
         self, rpc: grpc.aio.ServicerContext[bytes, bytes], tenant: str, client: str
     ) -> None:
         stream = Stream(rpc, tenant, client, self._commands, self._engine.memory)
-        self._registry.connected(client)
+        self._registry.clients.connected(client)
         reading = asyncio.ensure_future(stream.read_commands())
         try:
             await asyncio.wait([reading, self._stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -61,4 +61,4 @@ class Runtime:
             pass  # The client went away.
         finally:
             reading.cancel()
-            self._registry.disconnected(client)
+            self._registry.clients.disconnected(client)

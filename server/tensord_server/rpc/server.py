@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import fcntl
 import ipaddress
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -22,7 +24,9 @@ from tensord_server.rpc.auth import Tokens
 from tensord_server.rpc.probes import Probes
 from tensord_server.rpc.runtime import Runtime
 from tensord_server.rpc.unary import SERVICE
+from tensord_server.sessions.durability import Durability
 from tensord_server.sessions.registry import Registry
+from tensord_server.store.store import Store
 
 _DRAIN_SECONDS = 25
 _OPTIONS = (
@@ -79,11 +83,13 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
             "choose another --http-port"
         ) from None
 
+    lock = _lock(settings.data)
+    store = Store(settings.data / "store.db")
     disk = DiskCache(settings.data / "compiled")
     cache = CompileCache(settings.cache_entries, disk, threads=max(settings.cpus, 2))
     # More threads than cores, so that a few long steps don't make all short ones wait.
     engine = Engine(Memory(settings.max_memory), cache, threads=settings.cpus + 4)
-    runtime = Runtime(Registry(settings.max_sessions), engine, tokens)
+    runtime = Runtime(Registry(settings.max_sessions, Durability(store, engine)), engine, tokens)
     runtime.add_to(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -101,6 +107,21 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
         runtime.drain()
         await server.stop(_DRAIN_SECONDS)
         await asyncio.to_thread(engine.close)
+        await store.close()
+        lock.close()
+
+
+def _lock(folder: Path) -> IO[bytes]:
+    """Claims the data folder. The system lets go when the process ends, however it ends."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = (folder / "lock").open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise FailedPreconditionError(
+            f"the data folder {folder} is in use by another server; choose another --data"
+        ) from None
+    return file
 
 
 def _is_local(host: str) -> bool:
@@ -118,6 +139,10 @@ def _join(host: str, port: int) -> str:
 
 def _listen(server: grpc.aio.Server, settings: Settings) -> str:
     address = _join(settings.host, settings.port)
+    if address.startswith("unix:"):  # gRPC would replace the socket of a live server.
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(address.removeprefix("unix:")) == 0:
+                raise FailedPreconditionError(f"cannot listen on {address}: it is in use")
     credentials = _credentials(settings)
     try:
         if credentials is None:

@@ -1,8 +1,8 @@
 """The unary calls of the Runtime service, each a thin way to one action."""
 
 import asyncio
+import functools
 import re
-import time
 from typing import Any
 
 import grpc
@@ -12,11 +12,10 @@ from google.protobuf.message import DecodeError, Message
 from tensord.ir.errors import InvalidArgumentError
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import encode_error
-from tensord_server.rpc.actions import Actions, Context
+from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions, Context
 from tensord_server.rpc.auth import Tokens
 from tensord_server.rpc.failures import public_error
 from tensord_server.sessions.registry import Registry
-from tensord_server.sessions.session import Session
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Runtime"]
 
@@ -49,24 +48,10 @@ class UnaryCalls:
         if server_action := self._actions.for_server(action, getattr(request, "session", "")):
             return asyncio.shield(server_action(context, request))
         session = self._registry.find(context.tenant, request.session)
-        future: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
-        session.queue.submit(self._job(action, context, session, request, future))
+        work = functools.partial(getattr(self._actions, action), context, session, request)
+        needs_variables = action not in NEED_NO_VARIABLES
+        future = self._registry.in_turn(session, work, needs_variables=needs_variables)
         return future if future.done() else asyncio.shield(future)
-
-    async def _job(
-        self,
-        action: str,
-        context: Context,
-        session: Session,
-        request: Any,
-        future: asyncio.Future[Message],
-    ) -> None:
-        try:
-            session.check_alive()
-            future.set_result(await getattr(self._actions, action)(context, session, request))
-        except Exception as error:
-            future.set_exception(error)
-        session.last_used = time.monotonic()
 
 
 def parse(message_type: Any, data: bytes) -> Any:

@@ -12,7 +12,8 @@ from tensord.ir.types import Name, Type
 from tensord.tracing.lowering import lower
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
-from tensord_server.sessions.session import Session, Value
+from tensord_server.sessions.session import Session
+from tensord_server.sessions.state import Value
 
 _MAX_WEIGHT = 200_000
 

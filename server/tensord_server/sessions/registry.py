@@ -1,11 +1,11 @@
 """The lives of sessions: creating, finding, forking, closing and expiring."""
 
 import asyncio
+import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import cachetools
@@ -17,22 +17,19 @@ from tensord.ir.errors import (
     NotFoundError,
     ResourceExhaustedError,
 )
+from tensord.ir.types import Name
 from tensord_server.engine.engine import MODES
-from tensord_server.sessions.session import MAX_NAME_LENGTH, Session, Visitor
+from tensord_server.sessions.clients import Clients
+from tensord_server.sessions.durability import Durability
+from tensord_server.sessions.session import MAX_NAME_LENGTH, Session
+from tensord_server.sessions.state import Value, Visitor
+from tensord_server.store.changes import Description
 
 T = TypeVar("T")
 
 SCRATCH_TTL_SECONDS = 600.0
-# How long the handles and replies of a client without a stream are kept. Clients stop resending
-# long before.
-ABSENCE_SECONDS = 600.0
 
-
-@dataclass
-class _Client:
-    streams: int = 0
-    sessions: set[Session] = field(default_factory=set)
-    forgetting: asyncio.TimerHandle | None = None
+_log = logging.getLogger(__name__)
 
 
 def check_mode(mode: str) -> str:
@@ -41,30 +38,15 @@ def check_mode(mode: str) -> str:
     return mode
 
 
-def in_turn(session: Session, look: Callable[[Session], T]) -> asyncio.Future[T]:
-    """Calls `look` after the jobs that the session has queued by now."""
-    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    # The command that asked may fail before it gets to await this.
-    future.add_done_callback(lambda _: future.cancelled() or future.exception())
-
-    async def job() -> None:
-        try:
-            session.check_alive()
-            future.set_result(look(session))
-        except Error as error:
-            future.set_exception(error)
-
-    session.queue.submit(job())
-    return future
-
-
 class Registry:
-    def __init__(self, max_sessions: int) -> None:
-        self._max_sessions = max_sessions
+    def __init__(self, max_sessions: int, durability: Durability) -> None:
+        self._max_sessions, self.durability = max_sessions, durability
+        self.clients = Clients(on_absent=self._restart_ttl)
         self._by_id: dict[str, Session] = {}
         self._by_name: dict[tuple[str, str], Session] = {}
-        self._clients: dict[str, _Client] = {}
         self._fates: cachetools.LRUCache[tuple[str, str], str] = cachetools.LRUCache(16384)
+        for description in durability.store.reader.sessions():
+            self._add(Session(description))
 
     def of_tenant(self, tenant: str) -> list[Session]:
         return [session for session in self._by_id.values() if session.tenant == tenant]
@@ -81,8 +63,65 @@ class Registry:
             return session
         if not reference:
             raise InvalidArgumentError("the call names no session; get one from CreateSession")
-        unknown = f"there is no session {reference!r:.100}; a restart frees all scratch sessions"
+        unknown = (
+            f"there is no session {reference!r:.100}: it is unknown, or it was deleted, "
+            "expired, or was a scratch session when the server restarted"
+        )
         raise NotFoundError(self._fates.get((tenant, reference), unknown))
+
+    # Jobs
+
+    async def wake(self, session: Session) -> None:
+        """Readies a session for the job that is running in its queue."""
+        if session.fate is not None:
+            raise NotFoundError(session.fate)
+        if not session.is_resident:
+            for client, stored in (await self.durability.load(session)).items():
+                visitor = self.clients.visitor(session, client)
+                if stored.sequence > visitor.sequence:
+                    visitor.sequence, visitor.replies = stored.sequence, stored.replies
+            # Replies that went with a failed commit must go again.
+            for visitor in session.visitors.values():
+                visitor.stored_sequence = 0
+
+    def in_turn(
+        self,
+        session: Session,
+        work: Callable[[], Awaitable[T]],
+        *,
+        needs_variables: bool = True,
+        describe: bool = False,
+    ) -> asyncio.Future[T]:
+        """Runs `work` as a transaction after the jobs queued by now. It ends once committed."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        # Whoever asked may fail before it gets to await this.
+        future.add_done_callback(lambda _: future.cancelled() or future.exception())
+
+        async def job() -> None:
+            try:
+                if needs_variables or session.fate is not None:
+                    await self.wake(session)
+                result = await work()
+            except Exception as error:
+                return future.set_exception(error)
+            finally:
+                session.last_used = time.monotonic()
+                outcome, must_wait = self.durability.commit(session, "", describe=describe)
+
+            def answer(error: Error | None) -> None:
+                future.set_exception(error) if error else future.set_result(result)
+
+            if outcome is None:
+                return answer(None)
+            outcome.add_done_callback(lambda done: answer(done.result()))
+            if must_wait:
+                await outcome
+            return None
+
+        session.queue.submit(job())
+        return future
+
+    # Creating and ending
 
     async def open(
         self, tenant: str, name: str, parent: str, must_exist: bool, ttl: float | None, mode: str
@@ -92,34 +131,37 @@ class Registry:
             raise InvalidArgumentError(f"a session's name has at most {MAX_NAME_LENGTH} characters")
         if ttl is not None and not 0 <= ttl < math.inf:
             raise InvalidArgumentError(f"a ttl is a finite, non-negative time, not {ttl}")
-        source = None
-        variables = {}
+        origin, variables = "", {}
         if must_exist:
             self.find(tenant, name)
         elif parent and self._lookup(tenant, name) is None:
             source = self.find(tenant, parent)
-            variables = await in_turn(
-                source, lambda s: {n: v.share() for n, v in s.variables.items()}
-            )
+            origin = source.name or source.id
+            variables = await self.in_turn(source, lambda: _snapshot(source))
         # Look again: another client may have created it during the wait.
         if (session := self._lookup(tenant, name)) is not None:
-            return self._reopen(session, parent, ttl)
+            return await self._reopen(session, parent, ttl)
         if len(self._by_id) >= self._max_sessions:
             raise ResourceExhaustedError(
                 f"the server is at its limit of {self._max_sessions} sessions; close or delete one"
             )
-        if ttl is None and not name:
-            ttl = SCRATCH_TTL_SECONDS
-        origin = "" if source is None else source.name or source.id
-        session = Session(secrets.token_hex(12), tenant, name, origin, ttl, mode or "auto")
-        session.write(variables)
-        self._by_id[session.id] = session
+        ttl = SCRATCH_TTL_SECONDS if ttl is None and not name else ttl
+        id_ = secrets.token_hex(12)
+        session = Session(Description(id_, tenant, name, origin, ttl, mode or "auto", time.time()))
+        session.reset(variables, None)
+        self._add(session)
         if name:
-            self._by_name[tenant, name] = session
-        self._watch(session)
+            await self.in_turn(session, lambda: self._store_new(session), needs_variables=False)
         return session
 
-    def _reopen(self, session: Session, parent: str, ttl: float | None) -> Session:
+    async def _store_new(self, session: Session) -> None:
+        self.durability.begin(session)
+        outcome, _ = self.durability.commit(session, "", describe=True)
+        if outcome is not None and (error := await outcome):
+            self._remove(session, "could not be stored")
+            raise error
+
+    async def _reopen(self, session: Session, parent: str, ttl: float | None) -> Session:
         if parent:
             source = self._lookup(session.tenant, parent)
             if session.parent != (parent if source is None else source.name or source.id):
@@ -127,76 +169,75 @@ class Registry:
                 raise FailedPreconditionError(
                     f"{session} {origin}, so it cannot get the parent {parent!r}"
                 )
-        if ttl is not None:
-            session.ttl = ttl
-        session.last_used = time.monotonic()
-        self._watch(session)
+        if ttl is not None and ttl != session.ttl:
+
+            async def set_ttl() -> None:
+                session.ttl = ttl
+
+            await self.in_turn(session, set_ttl, describe=True)
+        self._restart_ttl(session)
         return session
 
-    def end(self, session: Session, how: str) -> None:
-        """Frees a session. Call it from a job in its queue, or while that is idle."""
-        session.fate = f"{session} {how}, and its variables were freed"
-        del self._by_id[session.id]
-        self._by_name.pop((session.tenant, session.name), None)
-        for reference in filter(None, (session.id, session.name)):
-            self._fates[session.tenant, reference] = session.fate
-        for client in session.visitors:
-            self._clients[client].sessions.discard(session)
-        if session.expiry is not None:
-            session.expiry.cancel()
-        session.variables, session.types, session.visitors = {}, {}, {}
-
-    # Clients
-
-    def connected(self, client: str) -> None:
-        state = self._clients.setdefault(client, _Client())
-        state.streams += 1
-        if state.forgetting is not None:
-            state.forgetting.cancel()
-
-    def disconnected(self, client: str) -> None:
-        state = self._clients[client]
-        state.streams -= 1
-        if state.streams == 0:
-            loop = asyncio.get_running_loop()
-            state.forgetting = loop.call_later(ABSENCE_SECONDS, self._forget, client)
-            for session in state.sessions:
-                session.last_used = time.monotonic()
-                self._watch(session)
-
-    def visitor(self, session: Session, client: str) -> Visitor:
-        if (visitor := session.visitors.get(client)) is None:
-            visitor = session.visitors[client] = Visitor()
-            self._clients.setdefault(client, _Client()).sessions.add(session)
-        return visitor
+    async def end(self, session: Session, how: str) -> None:
+        """Frees a session, and deletes it from the store. Call it from a job in its queue."""
+        if session.name:
+            await self.durability.delete(session)
+        self._remove(session, how)
 
     def leave(self, session: Session, visitor: Visitor) -> None:
         """A client closes a named session."""
         visitor.opens = max(visitor.opens - 1, 0)
         if not visitor.opens:
             visitor.handles.clear()
-            self._watch(session)
+            self._restart_ttl(session)
 
-    def _forget(self, client: str) -> None:
-        for session in self._clients.pop(client).sessions:
-            del session.visitors[client]
+    def _add(self, session: Session) -> None:
+        self._by_id[session.id] = session
+        if session.name:
+            self._by_name[session.tenant, session.name] = session
+        self._watch(session)
+
+    def _remove(self, session: Session, how: str) -> None:
+        session.fate = f"{session} {how}, and its variables were freed"
+        del self._by_id[session.id]
+        self._by_name.pop((session.tenant, session.name), None)
+        for reference in filter(None, (session.id, session.name)):
+            self._fates[session.tenant, reference] = session.fate
+        if session.expiry is not None:
+            session.expiry.cancel()
+        self.clients.forget_session(session)
+        self.durability.unload(session)
 
     # Expiry
+
+    def _restart_ttl(self, session: Session) -> None:
+        session.last_used = time.monotonic()
+        self._watch(session)
 
     def _watch(self, session: Session) -> None:
         if session.expiry is not None:
             session.expiry.cancel()
-        if session.ttl is not None:
+        if session.ttl is not None and session.fate is None:
             left = session.last_used + session.ttl - time.monotonic()
             loop = asyncio.get_running_loop()
-            session.expiry = loop.call_later(min(max(left, 0.02), 86400), self._expire, session)
+            session.expiry = loop.call_later(min(max(left, 0.02), 86400), self._check, session)
 
-    def _expire(self, session: Session) -> None:
+    def _check(self, session: Session) -> None:
         assert session.ttl is not None
-        visitors = session.visitors.items()
-        if any(self._clients[c].streams and (v.opens or not session.name) for c, v in visitors):
+        if self.clients.is_attended(session):
             return  # It is watched again when that client leaves.
         if not session.queue.is_idle or time.monotonic() < session.last_used + session.ttl:
             self._watch(session)
         else:
-            self.end(session, f"expired after {session.ttl:g} s without its client")
+            session.queue.submit(self._expire(session))
+
+    async def _expire(self, session: Session) -> None:
+        try:
+            await self.end(session, f"expired after {session.ttl:g} s without its client")
+        except Error as error:
+            _log.warning("cannot delete the expired session %s: %s", session.id, error)
+            session.expiry = asyncio.get_running_loop().call_later(60, self._check, session)
+
+
+async def _snapshot(session: Session) -> dict[Name, Value]:
+    return {name: value.share() for name, value in session.variables.items()}

@@ -45,6 +45,7 @@ class SerialQueue:
             except StopIteration:
                 del self._jobs[0]
             else:
+                awaited._asyncio_future_blocking = False  # As a task does, so others can await it.
                 awaited.add_done_callback(self._advance)
                 return
             if self._jobs and time.monotonic() > deadline:

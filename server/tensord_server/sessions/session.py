@@ -3,57 +3,28 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
-from tensord.ir.errors import InvalidArgumentError, NotFoundError, StaleError
+from tensord.ir.errors import InvalidArgumentError, StaleError
 from tensord.ir.graph import Program
-from tensord.ir.types import Name, TensorType, Type, check_assignable, leaves
+from tensord.ir.types import Name, Type, check_assignable
 from tensord.tracing.scope import uninitialized
-from tensord.wire.framing import Packet
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
+from tensord_server.sessions.journal import Journal
 from tensord_server.sessions.serial import SerialQueue
+from tensord_server.sessions.state import Change, Value, Visitor
+from tensord_server.store.changes import Description
+from tensord_server.store.patches import Selection
 
 MAX_NAME_LENGTH = 1024
 
 
-@dataclass(slots=True)
-class Value:
-    type: Type
-    tensors: Sequence[Buffer]
-
-    def share(self) -> "Value":
-        return Value(self.type, [tensor.share() for tensor in self.tensors])
-
-
-@dataclass(slots=True)
-class Visitor:
-    """What a session keeps for one client."""
-
-    handles: dict[int, Buffer] = field(default_factory=dict)
-    # The last command applied, and the replies that the client has not acknowledged.
-    sequence: int = 0
-    replies: dict[int, Packet] = field(default_factory=dict)
-    broken_chains: tuple[int, ...] = ()
-    # How many times the client has opened the session and not closed it.
-    opens: int = 0
-
-    def handle(self, id_: int) -> Buffer:
-        if id_ not in self.handles:
-            raise NotFoundError(
-                f"the tensor under handle {id_} is gone: the step that made it failed, "
-                "its variable was deleted before it was read, or the server restarted"
-            )
-        return self.handles[id_]
-
-
 class Session:
-    def __init__(
-        self, id_: str, tenant: str, name: str, parent: str, ttl: float | None, compile: str
-    ) -> None:
-        self.id, self.tenant, self.name = id_, tenant, name
-        self.parent, self.ttl, self.compile = parent, ttl, compile
+    def __init__(self, description: Description) -> None:
+        self.id, self.tenant, self.name, self.parent, self.ttl, self.compile, self.created = (
+            description
+        )
         self.variables: dict[Name, Value] = {}
         self.types: dict[Name, Type] = {}
         self.visitors: dict[str, Visitor] = {}
@@ -63,13 +34,29 @@ class Session:
         self.expiry: asyncio.TimerHandle | None = None
         # Once it has ended: why, as commands that come later are told.
         self.fate: str | None = None
+        # A named session is durable. It has a journal while its variables are in memory.
+        self.journal: Journal | None = None
+        # What the running job did, for the journal.
+        self.change: Change | None = None
 
     def __str__(self) -> str:
         return f"session {self.name!r}" if self.name else f"session {self.id}"
 
-    def check_alive(self) -> None:
-        if self.fate is not None:
-            raise NotFoundError(self.fate)
+    @property
+    def description(self) -> Description:
+        return Description(
+            self.id, self.tenant, self.name, self.parent, self.ttl, self.compile, self.created
+        )
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether `variables` can be trusted."""
+        return not self.name or (self.journal is not None and self.journal.log.error is None)
+
+    def reset(self, variables: dict[Name, Value], journal: Journal | None) -> None:
+        """Replaces all that it has in memory, without any commit."""
+        self.variables, self.journal, self.change = variables, journal, None
+        self.types = {name: value.type for name, value in variables.items()}
 
     def read(self, name: Name) -> Value:
         if name not in self.variables:
@@ -78,7 +65,9 @@ class Session:
 
     def write(self, values: dict[Name, Value], deletes: Sequence[Name] = ()) -> None:
         self._check_write({name: value.type for name, value in values.items()}, deletes)
-        self._commit(values, deletes)
+        self._apply(values, deletes)
+        if self.journal is not None:
+            self.change = Change(values, deletes, {})
 
     async def run(
         self, engine: Engine, runnable: Runnable, arguments: Sequence[Buffer], mode: str
@@ -90,12 +79,26 @@ class Session:
         if program.deletes or not program.writes.items() <= self.types.items():
             self._check_write(program.writes, program.deletes)
         inputs = self.inputs_of(program, arguments)
-        outputs = iter(await engine.run(runnable, inputs, mode or self.compile, self.counters))
-        values = {}
+        try:
+            outputs = await engine.run(runnable, inputs, mode or self.compile, self.counters)
+        except Exception:
+            if self.journal is not None and self.is_resident:
+                for name in program.writes.keys() & program.reads.keys():
+                    self.journal.unchanged(name, self.variables[name])
+            raise
+        values, rest = {}, iter(outputs)
         for name, type_ in program.writes.items():
-            values[name] = take_value(type_, outputs)
-        self._commit(values, program.deletes)
-        return list(outputs)
+            values[name] = Value.take(type_, rest)
+        self._apply(values, program.deletes)
+        if self.journal is not None and (values or program.deletes):
+            selections: dict[int, list[Selection]] = {
+                position: [
+                    (key, [outputs[i].host().copy() for i in indices]) for key, indices in places
+                ]
+                for position, places in runnable.plan.places.items()
+            }
+            self.change = Change(values, program.deletes, selections)
+        return [*rest][: len(program.result_types)]
 
     def inputs_of(self, program: Program, arguments: Sequence[Buffer]) -> list[Buffer]:
         inputs: list[Buffer] = []
@@ -115,7 +118,7 @@ class Session:
             if name in self.types and name not in deletes:
                 check_assignable(name, self.types[name], type_)
 
-    def _commit(self, values: dict[Name, Value], deletes: Sequence[Name]) -> None:
+    def _apply(self, values: dict[Name, Value], deletes: Sequence[Name]) -> None:
         for name in deletes:
             del self.variables[name], self.types[name]
         for name, value in values.items():
@@ -136,11 +139,4 @@ class Session:
 
     @property
     def variable_bytes(self) -> int:
-        return sum(tensor.storage.nbytes for tensor in self.tensors())
-
-
-def take_value(type_: Type, tensors: Iterator[Buffer]) -> Value:
-    """A value from as many of the tensors as its type has."""
-    if type(type_) is TensorType:
-        return Value(type_, (next(tensors),))
-    return Value(type_, [next(tensors) for _ in leaves(type_)])
+        return sum(value.nbytes for value in self.variables.values())

@@ -1,0 +1,114 @@
+"""Brings a durable session from the store into memory. A content that is resident is shared."""
+
+import asyncio
+import weakref
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensord.ir.constant import from_bytes
+from tensord.ir.dtypes import HostArray
+from tensord.ir.errors import DataLossError
+from tensord.ir.types import Name, TensorType, Type, leaves, parse_name
+from tensord.wire.framing import Packet
+from tensord.wire.values import decode_type
+from tensord_server.engine.engine import Engine
+from tensord_server.engine.memory import Buffer, Storage
+from tensord_server.sessions.journal import Journal, Stored
+from tensord_server.sessions.state import Value, Visitor
+from tensord_server.store import patches
+from tensord_server.store.changes import LogRecord
+from tensord_server.store.store import Store
+from tensord_server.store.v1.record_pb2 import Record
+
+
+@dataclass
+class Loaded:
+    journal: Journal
+    variables: dict[Name, Value] = field(default_factory=dict)
+    visitors: dict[str, Visitor] = field(default_factory=dict)
+
+
+class Loader:
+    def __init__(self, store: Store, engine: Engine) -> None:
+        self._store, self._engine = store, engine
+        self._resident: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self._reading: dict[int, asyncio.Task[Buffer]] = {}
+
+    def new_journal(self, session: str) -> Journal:
+        return Journal(session, self._store, self._resident)
+
+    async def load(self, session: str) -> Loaded:
+        log = await self._engine.in_thread(self._store.reader.log, session)
+        loaded = Loaded(journal := self.new_journal(session))
+        journal.version, journal.full_bytes = log[-1].version, len(log[0].data)
+        journal.log_bytes = sum(len(record.data) for record in log[1:])
+        writes = await self._engine.in_thread(_replay, log, loaded.visitors)
+        for name, (type_, tensors) in writes.items():
+            stored = [Stored(t.content, t.patch_bytes) if t.content else None for t in tensors]
+            buffers = [
+                await self._content(name, leaf, place) if place else self._inline(leaf, tensor.data)
+                for leaf, tensor, place in zip(leaves(type_), tensors, stored, strict=True)
+            ]
+            loaded.variables[name] = Value(type_, buffers)
+            journal.track(name, loaded.variables[name], stored)
+        return loaded
+
+    def _inline(self, type_: TensorType, data: bytes) -> Buffer:
+        self._engine.memory.check(len(data), "loading the session")
+        return Buffer.of(type_, from_bytes(type_, data), self._engine.memory)
+
+    async def _content(self, name: Name, type_: TensorType, stored: Stored) -> Buffer:
+        storage = self._resident.get(stored.content)
+        if storage is not None and storage.stored_as == stored:
+            return Buffer(type_, storage)
+        if (reading := self._reading.get(stored.content)) is None:
+            reading = self._reading[stored.content] = asyncio.create_task(self._read(type_, stored))
+        try:
+            return (await reading).share()
+        except DataLossError as error:
+            # The other variables stay usable, and this one can be assigned or deleted.
+            reason = f"the stored value of variable {name!r} is damaged: {error}"
+            damaged = Storage(reason, type_.nbytes, self._engine.memory)
+            damaged.stored_as = stored
+            return Buffer(type_, damaged)
+
+    async def _read(self, type_: TensorType, stored: Stored) -> Buffer:
+        memory = self._engine.memory
+        try:
+            memory.reserve(type_.nbytes, "loading the session")
+            try:
+                array = await self._engine.in_thread(self._assemble, type_, stored.content)
+            finally:
+                memory.release(type_.nbytes)
+            buffer = Buffer.of(type_, array, memory)
+        finally:
+            del self._reading[stored.content]
+        buffer.storage.stored_as, self._resident[stored.content] = stored, buffer.storage
+        return buffer
+
+    def _assemble(self, type_: TensorType, content: int) -> HostArray:
+        parts = self._store.reader.content(content)
+        array = from_bytes(type_, next(parts))
+        for patch in parts:
+            patches.apply(array, patch)
+        return array
+
+
+def _replay(
+    log: list[LogRecord], visitors: dict[str, Visitor]
+) -> dict[Name, tuple[Type, list[Record.Tensor]]]:
+    writes: dict[str, Record.Write] = {}
+    for entry in log:
+        record = Record.FromString(entry.data)
+        for name in record.deletes:
+            del writes[name]
+        writes |= {write.name: write for write in record.writes}
+        for progress in record.progress:
+            visitor = visitors.setdefault(progress.client, Visitor())
+            visitor.sequence = progress.sequence
+            for reply in reversed(progress.replies):
+                attachments = [np.frombuffer(data, np.uint8) for data in reply.attachments]
+                visitor.replies[reply.sequence] = Packet(reply.message, attachments)
+            visitor.acknowledge(progress.acknowledged)
+    return {parse_name(n): (decode_type(w.type), list(w.tensors)) for n, w in writes.items()}

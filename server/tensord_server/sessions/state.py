@@ -1,0 +1,69 @@
+"""What a session is made of."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensord.ir.errors import NotFoundError
+from tensord.ir.types import Name, TensorType, Type, leaves
+from tensord.wire.framing import Packet
+from tensord_server.engine.memory import Buffer
+from tensord_server.store.patches import Selection
+
+
+@dataclass(slots=True)
+class Value:
+    type: Type
+    tensors: Sequence[Buffer]
+
+    @staticmethod
+    def take(type_: Type, tensors: Iterator[Buffer]) -> "Value":
+        """A value from as many of the tensors as its type has."""
+        if type(type_) is TensorType:
+            return Value(type_, (next(tensors),))
+        return Value(type_, [next(tensors) for _ in leaves(type_)])
+
+    def share(self) -> "Value":
+        return Value(self.type, [tensor.share() for tensor in self.tensors])
+
+    @property
+    def nbytes(self) -> int:
+        return sum([tensor.storage.nbytes for tensor in self.tensors])
+
+
+class Change(NamedTuple):
+    """What one transaction did."""
+
+    writes: dict[Name, Value]
+    deletes: Sequence[Name]
+    # For each written tensor, by position, that differs from the old one in these places alone.
+    selections: dict[int, list[Selection]]
+
+
+@dataclass(slots=True)
+class Visitor:
+    """What a session keeps for one client."""
+
+    handles: dict[int, Buffer] = field(default_factory=dict)
+    # The last command applied, and the replies that the client has not acknowledged.
+    sequence: int = 0
+    replies: dict[int, Packet] = field(default_factory=dict)
+    # The last command whose reply has gone to the store.
+    stored_sequence: int = 0
+    broken_chains: tuple[int, ...] = ()
+    # How many times the client has opened the session and not closed it.
+    opens: int = 0
+
+    def handle(self, id_: int) -> Buffer:
+        if id_ not in self.handles:
+            raise NotFoundError(
+                f"the tensor under handle {id_} is gone: the step that made it failed, "
+                "its variable was deleted before it was read, or the server restarted"
+            )
+        return self.handles[id_]
+
+    def acknowledge(self, sequence: int) -> None:
+        """Drops the replies to commands below this one."""
+        replies = self.replies
+        while replies and (oldest := next(iter(replies))) < sequence:
+            del replies[oldest]

@@ -1,0 +1,90 @@
+"""What the store is asked to write."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensord.ir.constant import to_bytes
+from tensord.ir.dtypes import HostArray
+from tensord.ir.errors import Error
+
+
+class Description(NamedTuple):
+    """A row of `sessions`."""
+
+    id: str
+    tenant: str
+    name: str
+    parent: str
+    ttl: float | None
+    compile: str
+    created: float
+
+
+class LogRecord(NamedTuple):
+    version: int
+    variables: int
+    variable_bytes: int
+    # A full record replaces all earlier ones.
+    is_full: bool
+    data: bytes
+
+
+@dataclass(slots=True)
+class Content:
+    id: int
+    array: HostArray
+    base: int | None = None
+    # It was stored once, and is written only if it has been freed since.
+    may_exist: bool = False
+    is_staged: bool = False
+    # Whatever keeps `array` from changing until it is written.
+    keeps: Any = None
+
+    def data(self) -> HostArray:
+        if self.array.dtype.hasobject:
+            self.array = np.frombuffer(to_bytes(self.array), np.uint8)
+        return self.array.reshape(-1).view(np.uint8)
+
+
+@dataclass(slots=True)
+class Log:
+    """A session's commits since it was loaded. Each builds on the last, so a failure ends all."""
+
+    session: str
+    error: Error | None = None
+
+
+@dataclass(slots=True)
+class Commit:
+    log: Log
+    record: LogRecord | None = None
+    held: list[Content] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+    description: Description | None = None
+    deletes_session: bool = False
+    has_landed: bool = False
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it keeps the session's own arrays, which a step could then only copy."""
+        return bool(self.held) and any(content.keeps is not None for content in self.held)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is no more than a new record."""
+        is_record = self.record is not None and not self.record.is_full
+        return is_record and not (self.held or self.released or self.description)
+
+
+class ContentIds:
+    """Ids that rise, so that inserts touch few pages, and that no earlier run has in use."""
+
+    def __init__(self, last: int) -> None:
+        self._last = last
+
+    def new(self) -> int:
+        self._last = max(self._last + 1, time.time_ns())
+        return self._last

@@ -1,0 +1,184 @@
+"""Steps apply exactly once, whole and in one order, whatever happens to the server or the network."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensord as td
+from proxy import Proxy
+from servers import Server, port_of, wait_until
+
+ACCOUNTS, CLIENTS, OPENING = 6, 4, 1000
+# The three variables' sizes take the three ways into the store: inline, whole, and by patches.
+MIRROR, ROWS = 1024, 4096
+
+
+def opening_state():
+    return {
+        "clock": np.int64(0),
+        **{account: np.int64(OPENING) for account in range(ACCOUNTS)},
+        "mirror": np.zeros(MIRROR, np.int64),
+        "ledger": np.zeros((ROWS, 8), np.int64),
+    }
+
+
+@td.function(static=["source", "target"])
+def transfer(s, source, target, amount, row):
+    s[source] -= amount
+    s[target] += amount
+    s["clock"] += 1
+    s["mirror"] += amount
+    s["ledger"] = s["ledger"].at[row].add(amount)
+    return s["clock"], td.stack([s[account] for account in range(ACCOUNTS)])
+
+
+@td.function
+def audit(s):
+    total = td.add_n([s[account] for account in range(ACCOUNTS)])
+    return s["clock"], total, td.sum(s["ledger"][:, 0]) - s["mirror"][-1]
+
+
+def trade(address, seed, stop, history):
+    rng = random.Random(seed)
+    with td.connect(address) as client:
+        s = client.session("bank", compile=("auto", "never")[seed % 2])
+        latest = 0
+        while not stop.is_set():
+            moves = [
+                (*rng.sample(range(ACCOUNTS), 2), rng.randrange(1, 100), rng.randrange(ROWS))
+                for _ in range(rng.choice([1, 1, 8]))
+            ]
+            if len(moves) == 1:
+                results = [transfer(s, *moves[0])]
+            else:
+                results = [f.result() for f in [transfer.submit(s, *move) for move in moves]]
+            for move, (clock, balances) in zip(moves, results, strict=True):
+                assert int(clock) > latest
+                latest = int(clock)
+                history.append((latest, move, balances.numpy()))
+            clock, total, difference = map(int, audit(s))
+            assert (total, difference) == (ACCOUNTS * OPENING, 0)
+            assert clock >= latest
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.slow)])
+def test_concurrent_transfers_survive_kills_cuts_and_lost_replies(tmp_path, kills):
+    rng, stop, history = random.Random(kills), threading.Event(), []
+    with Server(tmp_path) as server, Proxy(port_of(server.address)) as proxy:
+        with server.connect() as client:
+            client.session("bank").update(opening_state())
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            traders = [pool.submit(trade, proxy.address, i, stop, history) for i in range(CLIENTS)]
+
+            def let_them_trade():
+                goal = len(history) + rng.randrange(20, 60)
+                wait_until(lambda: len(history) >= goal or any(t.done() for t in traders))
+                for trader in traders:
+                    assert not trader.done(), trader.exception()
+
+            try:
+                wait_until(lambda: len(history) > 100 or any(t.done() for t in traders))
+                for _ in range(kills):
+                    for fault in (proxy.cut, server.restart):
+                        let_them_trade()
+                        if rng.random() < 0.6:
+                            proxy.drop_replies()
+                        time.sleep(rng.random() * 0.02)
+                        fault()
+                let_them_trade()
+            finally:
+                stop.set()
+            for trader in traders:
+                trader.result()
+        server.restart()
+        with server.connect() as client:
+            final = {name: t.numpy() for name, t in client.session("bank").items()}
+
+    assert proxy.dropped_bytes
+    history.sort(key=lambda step: step[0])
+    assert [clock for clock, _, _ in history] == list(range(1, len(history) + 1))
+    model = opening_state()
+    for _, (source, target, amount, row), balances in history:
+        model[source] -= amount
+        model[target] += amount
+        model["clock"] += 1
+        model["mirror"] += amount
+        model["ledger"][row] += amount
+        assert balances.tolist() == [model[account] for account in range(ACCOUNTS)]
+    np.testing.assert_equal(final, model)
+
+
+@td.function
+def count(s):
+    s["n"] += 1
+    return s["n"]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("data")) as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(port_of(server.address)) as running:
+        yield running
+
+
+@pytest.mark.parametrize("name", [None, "counted"])
+def test_a_step_whose_reply_is_lost_applies_once(server, proxy, name):
+    with td.connect(proxy.address) as client, server.connect() as direct:
+        s = client.session(name)
+        s["n"] = 0
+        watched = direct.session(s.id)
+        proxy.drop_replies()
+        futures = [count.submit(s) for _ in range(5)]
+        wait_until(lambda: int(watched["n"]) == 5)
+        if name:
+            server.restart()
+        else:
+            proxy.cut()
+        assert [int(future.result()) for future in futures] == [1, 2, 3, 4, 5]
+        assert int(s["n"]) == 5
+
+
+def test_an_upload_that_is_cut_halfway_is_sent_again(proxy):
+    new = np.arange(4 << 20, dtype=np.float32)
+    with td.connect(proxy.address) as client, client.session("upload") as s:
+        s["v"] = np.zeros(3, np.float32)
+        proxy.cut_after = new.nbytes // 2
+        s["v"] = new
+        assert proxy.cut_after is None
+        np.testing.assert_array_equal(s["v"].numpy(), new)
+
+
+def test_a_scratch_session_says_that_a_restart_ended_it(server):
+    with server.connect() as client:
+        s = client.session()
+        s["n"] = 0
+        server.restart()
+        with pytest.raises(td.NotFoundError, match="restarted"):
+            count(s)
+
+
+def test_a_step_that_timed_out_leaves_later_sessions_alone(server):
+    @td.function
+    def slow(s):
+        for _ in range(40):
+            s["m"] = td.tanh(s["m"] @ s["m"])
+
+    with server.connect(timeout=0.3) as impatient:
+        s = impatient.session(ttl=0, compile="never")
+        s["m"] = td.ones((1500, 1500))
+        with pytest.raises(td.DeadlineExceededError):
+            slow(s)
+    with server.connect() as client:
+        wait_until(lambda: s.id not in [info.id for info in client.sessions()])
+        first, second = client.session(), client.session()
+        first["n"], second["m"] = 1, 2
+        assert [{k: int(v) for k, v in x.items()} for x in (first, second)] == [{"n": 1}, {"m": 2}]
