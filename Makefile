@@ -3,6 +3,7 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 READY := .venv/.ready
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+EXTRAS := --extra server --extra onnx --extra tflite
 # Programs from conda-forge. Where they are on the PATH already, `make tools` is not needed.
 TOOLS := $(CURDIR)/build/tools
 export PATH := $(PATH):$(TOOLS)/bin
@@ -47,8 +48,8 @@ protos: $(UV)
 	UV=$(UV) protos/generate
 
 lock: $(UV)
-	$(LOCK) pyproject.toml --extra server --group dev -o requirements/dev.txt
-	$(LOCK) pyproject.toml --extra server -c requirements/dev.txt -o requirements/server.txt
+	$(LOCK) pyproject.toml $(EXTRAS) --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml $(EXTRAS) -c requirements/dev.txt -o requirements/server.txt
 
 tools:
 	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge buf grpcurl
