@@ -22,7 +22,7 @@ from tensord.remote.channel import StrPath
 from tensord.remote.checkpoints import layout
 
 # The most that is fetched at once.
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 4 << 20
 _BATCH_TENSORS = 512
 # What a string costs in memory beside its contents.
 _STRING_OVERHEAD = 64
