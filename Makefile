@@ -4,6 +4,7 @@ UV := $(BIN)/uv
 READY := .venv/.ready
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 EXTRAS := --extra server --extra onnx --extra tflite
+GENERATED := client/tensord/v1 server/tensord_server/store/v1
 # Programs from conda-forge. Where they are on the PATH already, `make tools` is not needed.
 TOOLS := $(CURDIR)/build/tools
 export PATH := $(PATH):$(TOOLS)/bin
@@ -37,8 +38,8 @@ lint-protos:
 	cd protos && buf lint
 
 check-protos: protos
-	git diff --exit-code HEAD -- client/tensord/v1
-	! git ls-files --others --exclude-standard client/tensord/v1 | grep .
+	git diff --exit-code HEAD -- $(GENERATED)
+	! git ls-files --others --exclude-standard $(GENERATED) | grep .
 
 format: $(READY)
 	$(BIN)/ruff format

@@ -53,7 +53,7 @@ def test_a_client_outlives_its_server_but_a_scratch_session_does_not(fragile):
         with pytest.raises(td.UnavailableError, match=fragile.address):
             hasty.sessions()
         fragile.start()
-        with pytest.raises(td.NotFoundError, match="a restart frees all scratch sessions"):
+        with pytest.raises(td.NotFoundError, match="scratch session when the server restarted"):
             lost["x"] = 1
         with patient.session() as s:
             s["x"] = 2

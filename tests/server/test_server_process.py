@@ -37,6 +37,11 @@ def test_it_tries_other_addresses_when_told_who_may_call(tmp_path, taken_port, o
     assert f"cannot listen on 0.0.0.0:{taken_port}" in message
 
 
+def test_a_second_server_cannot_share_a_data_folder(server):
+    data = server.options["data"]
+    assert f"the data folder {data} is in use by another server" in refusal(data)
+
+
 def test_a_second_server_cannot_share_a_port(server, tmp_path):
     message = refusal(tmp_path, port=port_of(server.address))
     assert f"cannot listen on {server.address}: it is in use" in message
