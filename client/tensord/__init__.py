@@ -154,6 +154,7 @@ from tensord.ir.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    PermissionDeniedError,
     ResourceExhaustedError,
     UnauthenticatedError,
     UnavailableError,
@@ -162,6 +163,7 @@ from tensord.ir.errors import (
 from tensord.ir.graph import Graph
 from tensord.remote.client import Client, connect
 from tensord.remote.local import local
+from tensord.remote.model import Model
 from tensord.remote.session import Session
 from tensord.tracing.function import Function, function
 from tensord.tracing.future import Future
@@ -183,7 +185,9 @@ __all__ = [
     "Interpreter",
     "InvalidArgumentError",
     "NotFoundError",
+    "Model",
     "Optional",
+    "PermissionDeniedError",
     "ResourceExhaustedError",
     "Session",
     "Tensor",

@@ -70,6 +70,12 @@ class UnauthenticatedError(Error):
     code = StatusCode.UNAUTHENTICATED
 
 
+class PermissionDeniedError(Error):
+    """The call is for administrators."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
 class UnavailableError(Error):
     """The server cannot be reached. The step may have applied."""
 

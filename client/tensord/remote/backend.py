@@ -24,7 +24,7 @@ from tensord.wire.framing import Attachments
 from tensord.wire.graphs import encode_graph
 
 # Both must be unique within a client, and so within a process is enough.
-_handle_ids = itertools.count(1)
+_handle_ids = itertools.count(1 << 16, 1 << 16)
 _chains = itertools.count(1)
 
 
@@ -44,21 +44,34 @@ class RemoteBackend:
 
     def ask(self, *, counts: bool = True, **action: Any) -> pb.Reply:
         """Sends one action of a Command, and returns its reply."""
-        message, _ = self._command((), **action)
-        return self._exchange(Request(self.traffic if counts else Traffic()), message)
+        message, _ = self.command((), **action)
+        return self.exchange(Request(self.traffic if counts else Traffic()), message)
 
     def call(self, call: Call) -> list[HostArray]:
         request = Request(self.traffic, definition_of(call.program))
         message, _, attachments = self._encode(call, request)
-        return _results(call, self._exchange(request, message, attachments), request)
+        return _results(call, self.exchange(request, message, attachments), request)
 
     def submit(self, call: Call, finish: Callable[[list[HostArray]], Any]) -> Future[Any]:
+        request = Request(self.traffic, definition_of(call.program))
+        message, _, attachments = self._encode(call, request)
+        return self.send_later(
+            request, message, attachments, lambda reply, sent: finish(_results(call, reply, sent))
+        )
+
+    def send_later(
+        self,
+        request: Request,
+        message: pb.ExecuteRequest,
+        attachments: Sequence[HostArray],
+        finish: Callable[[pb.Reply, Request], Any],
+    ) -> Future[Any]:
         future: Future[Any] = Future()
-        chain = self._chain
+        chain = message.commands[0].chain = self._chain
 
         def on_done(request: Request) -> None:
             try:
-                future.set_result(finish(_results(call, self._reply(request), request)))
+                future.set_result(finish(self._reply(request), request))
             except Error as error:
                 # The types were updated as if it had applied.
                 self.types = None
@@ -67,10 +80,8 @@ class RemoteBackend:
                 # A traceback would tie the future into a cycle, and delay its log.
                 future.set_exception(error.with_traceback(None))
 
+        request.on_done = on_done
         self.connection.wait_for_room()
-        request = Request(self.traffic, definition_of(call.program), on_done)
-        message, command, attachments = self._encode(call, request)
-        command.chain = chain
         self.connection.send(request, message, [array.copy() for array in attachments])
         return future
 
@@ -87,9 +98,9 @@ class RemoteBackend:
             for type_, arrays in inputs
         ]
         run = pb.RunRequest(graph=encode_graph(nodes, outputs), inputs=operands)
-        message, _ = self._command(pins, run=run, attachments=attachments.sizes)
+        message, _ = self.command(pins, run=run, attachments=attachments.sizes)
         request = Request(self.traffic)
-        reply = self._exchange(request, message, attachments.arrays)
+        reply = self.exchange(request, message, attachments.arrays)
         return [values.decode_value(value, request.attachments) for value in reply.run.outputs]
 
     def list_variables(self, names: Sequence[Name] = ()) -> dict[Name, Type]:
@@ -97,9 +108,9 @@ class RemoteBackend:
         return values.decode_types(reply.list_variables.variables)
 
     def read_variable(self, name: Name) -> HostValue:
-        message, _ = self._command((), read_variable=pb.ReadVariableRequest(name=spell(name)))
+        message, _ = self.command((), read_variable=pb.ReadVariableRequest(name=spell(name)))
         request = Request(self.traffic)
-        reply = self._exchange(request, message)
+        reply = self.exchange(request, message)
         return values.decode_value(reply.read_variable.value, request.attachments)
 
     def close(self) -> None:
@@ -126,10 +137,10 @@ class RemoteBackend:
 
     def _send_releases(self) -> None:
         if self._released and not self.is_closed:
-            message, _ = self._command(())
+            message, _ = self.command(())
             self.connection.send(Request(Traffic(), on_done=lambda _: None), message)
 
-    def _command(self, pins: Sequence[Pin], **fields: Any) -> tuple[pb.ExecuteRequest, pb.Command]:
+    def command(self, pins: Sequence[Pin], **fields: Any) -> tuple[pb.ExecuteRequest, pb.Command]:
         if self.is_closed:
             raise NotFoundError(f"session {self.session} is closed")
         message = pb.ExecuteRequest.FromString(self._blank)
@@ -148,7 +159,7 @@ class RemoteBackend:
         self, call: Call, request: Request
     ) -> tuple[pb.ExecuteRequest, pb.Command, list[HostArray]]:
         assert request.definition is not None
-        message, command = self._command(call.pins)
+        message, command = self.command(call.pins)
         encoded = command.call
         encoded.program = request.definition.id
         attachments = Attachments()
@@ -172,7 +183,7 @@ class RemoteBackend:
             command.attachments.extend(attachments.sizes)
         return message, command, attachments.arrays
 
-    def _exchange(
+    def exchange(
         self, request: Request, message: pb.ExecuteRequest, attachments: Sequence[HostArray] = ()
     ) -> pb.Reply:
         self.connection.send(request, message, attachments)

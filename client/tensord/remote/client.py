@@ -1,17 +1,22 @@
 """Connecting to a server."""
 
+import contextlib
 import os
 import weakref
-from typing import Self
+from typing import Any, Self
 
 from tensord.ir.errors import InvalidArgumentError
 from tensord.remote.backend import RemoteBackend
 from tensord.remote.channel import StrPath, open_channel
 from tensord.remote.connection import RECONNECT_SECONDS, Connection
+from tensord.remote.model import Model
 from tensord.remote.session import Session
 from tensord.remote.stats import CacheEntry, ServerStats, SessionInfo
+from tensord.tracing.function import Function
+from tensord.tracing.publishing import trace_for_publishing
 from tensord.tracing.workspace import OPEN
 from tensord.v1 import runtime_pb2 as pb
+from tensord.wire.graphs import encode_program
 from tensord.wire.values import decode_types
 
 DEFAULT_ADDRESS = "localhost:7470"
@@ -85,6 +90,52 @@ class Client:
     def delete_session(self, name: str) -> None:
         """Deletes a session for good, by its name or id. Its forks live on."""
         RemoteBackend(self._connection, name).ask(delete_session=pb.DeleteSessionRequest())
+
+    def models(self) -> list[Model]:
+        """The operator's models, those that failed to load included, and published functions."""
+        listed = self._server.ask(list_models=pb.ListModelsRequest()).list_models.models
+        return [Model(self._connection, message) for message in listed]
+
+    def model(self, name: str) -> Model:
+        """A model that is ready. If it is not, the error says why."""
+        if not name:
+            raise InvalidArgumentError("a model's name cannot be empty")
+        listed = self._server.ask(list_models=pb.ListModelsRequest(name=name)).list_models.models
+        return Model(self._connection, listed[0])
+
+    def load_model(self, name: str) -> Model:
+        """Loads, or loads again, a model that the operator has provided. For administrators."""
+        self._server.ask(load_model=pb.LoadModelRequest(name=name))
+        return self.model(name)
+
+    def unload_model(self, name: str) -> None:
+        """Stops serving a model, or withdraws a published function. Sessions keep their state."""
+        self._server.ask(unload_model=pb.UnloadModelRequest(name=name))
+
+    def publish(
+        self, name: str, f: Function[Any], *example_args: Any, parent: Session | str | None = None
+    ) -> Model:
+        """Serves `f` as a model, durably, for arguments of the types of `example_args`.
+
+        The function's session may be left out of those. A caller's session starts with the
+        variables of `parent`, which is by default the session among the arguments.
+        """
+        given = next((x for x in example_args if isinstance(x, Session)), None)
+        parent = given if parent is None else parent
+        with contextlib.ExitStack() as stack:
+            if not isinstance(session := parent, Session):
+                session = self.session(session, create=session is None)
+                stack.callback(session.close)
+            program, inputs, outputs = trace_for_publishing(f, session, example_args)
+            request = pb.PublishRequest(
+                name=name,
+                program=encode_program(program),
+                inputs=inputs,
+                outputs=outputs,
+                parent="" if parent is None else session.id,
+            )
+            self._server.ask(publish=request)
+        return self.model(name)
 
     def stats(self) -> ServerStats:
         return ServerStats.of(self._server.ask(get_stats=pb.GetStatsRequest()).get_stats.counters)

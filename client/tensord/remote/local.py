@@ -69,5 +69,9 @@ def _flags(options: dict[str, Any]) -> Iterator[str]:
         flag = "--" + name.replace("_", "-")
         if setting is True:
             yield flag
+        elif isinstance(setting, dict):
+            yield from (f"{flag}={key}={item}" for key, item in setting.items())
+        elif isinstance(setting, list | tuple):
+            yield from (f"{flag}={item}" for item in setting)
         elif setting is not None and setting is not False:
             yield f"{flag}={setting}"

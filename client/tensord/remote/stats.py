@@ -45,6 +45,9 @@ class ServerStats(_Counters):
     cache_hits: int
     cache_entries: int
     evictions: int
+    # Runs of a model for several calls at once, and the calls in them.
+    batches: int
+    batched_runs: int
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ class Handle:
 
     __slots__ = ("backend", "id", "nbytes")
 
-    def __init__(self, backend: "Backend", nbytes: int) -> None:
-        self.backend, self.id, self.nbytes = backend, backend.new_handle_id(), nbytes
+    def __init__(self, backend: "Backend", nbytes: int, id_: int = 0) -> None:
+        self.backend, self.id, self.nbytes = backend, id_ or backend.new_handle_id(), nbytes
 
     def __del__(self) -> None:
         self.backend.release(self.id, self.nbytes)
@@ -79,7 +79,8 @@ class Backend(Protocol):
     def can_share(self, source: "Backend") -> bool:
         """Whether a call here may take a Handle or Shared of `source` as an argument."""
 
-    def new_handle_id(self) -> int: ...
+    def new_handle_id(self) -> int:
+        """An unused id. So are the next few thousand, for results whose number is unknown."""
 
     def release(self, handle_id: int, nbytes: int) -> None:
         """Runs from finalizers, so it must not block or take a lock."""

@@ -148,6 +148,18 @@ class Function(Generic[R]):
         workspace, signature, leaves = self._bind(args, kwargs)
         return self._traced(workspace, signature).run(workspace, leaves, False)  # type: ignore[no-any-return]
 
+    def trace(
+        self, session: Variables, args: Sequence[Any]
+    ) -> tuple[Program, Sequence[Structure], Structure]:
+        """Its program in this session, and the structures of its arguments and its result."""
+        token = CURRENT.set(session._scope)
+        try:
+            workspace, signature, _ = self._bind(tuple(args), {})
+        finally:
+            CURRENT.reset(token)
+        traced = self._traced(workspace, signature)
+        return traced.program, signature[1:], traced.structure
+
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Workspace, Structure, list[Leaf]]:

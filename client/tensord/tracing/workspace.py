@@ -292,9 +292,18 @@ class Workspace(Scope):
             if is_needed and read.op is READ
         }
 
+    def pins_of(self, is_written: Callable[[Name], bool], reads: Iterable[Expr]) -> dict[Expr, Pin]:
+        """The pins for a step that uses these reads, and whose writes only the server knows."""
+        written = self._reads_of(filter(is_written, list(self._reads)))
+        return self._pins_for(written | dict.fromkeys(reads, True))
+
+    @property
+    def has_reads(self) -> bool:
+        return bool(self._reads)
+
     def call(self, call: Call, pins: dict[Expr, Pin]) -> list[HostArray]:
         send = self.backend.call
-        arrays: list[HostArray] = self._pinning(pins, send, call) if pins else send(call)
+        arrays: list[HostArray] = self.pinning(pins, send, call) if pins else send(call)
         self.assume_applied(call.program)
         return arrays
 
@@ -304,16 +313,16 @@ class Workspace(Scope):
         """Runs a graph of named ops. Only the server will know which variables it writes."""
         writes = any(node.op in ("assign_variable", "accumulate_variable") for node in nodes)
         with self.lock:
-            pins = self._pins_for(self._reads_of(self._reads if writes else ()))
+            pins = self.pins_of(lambda _: writes, ())
             try:
                 run = self.backend.run_graph
-                return self._pinning(pins, run, nodes, outputs, inputs, [*pins.values()])  # type: ignore[no-any-return]
+                return self.pinning(pins, run, nodes, outputs, inputs, [*pins.values()])  # type: ignore[no-any-return]
             finally:
                 if writes:
                     self.backend.types = None
                     self._read_empty.clear()
 
-    def _pinning(self, pins: dict[Expr, Pin], send: Callable[..., Any], *arguments: Any) -> Any:
+    def pinning(self, pins: dict[Expr, Pin], send: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return send(*arguments)
         except Error as error:

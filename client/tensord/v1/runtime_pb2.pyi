@@ -983,23 +983,53 @@ Global___RunOpResponse: _TypeAlias = RunOpResponse  # noqa: Y015
 
 @_typing.final
 class RunRequest(_message.Message):
-    """A graph of the ops that RunOp takes, and of `read_variable`, `assign_variable` and
-    `accumulate_variable`. Those three name their variable by the attribute `name`, or else by an
-    int32 id as their first input.
-    """
+    """What to run: `graph` on `inputs`, or `model` on `named_inputs`."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class NamedInputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Operand: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Operand | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     SESSION_FIELD_NUMBER: _builtins.int
     GRAPH_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     AS_NUMBERS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    NAMED_INPUTS_FIELD_NUMBER: _builtins.int
     session: _builtins.str
+    """May be empty for a model that keeps no state."""
     as_numbers: _builtins.bool
+    model: _builtins.str
+    """The name of a model or a published function."""
     @_builtins.property
-    def graph(self) -> Global___Graph: ...
+    def graph(self) -> Global___Graph:
+        """Its ops are those of RunOp, and `read_variable`, `assign_variable` and `accumulate_variable`.
+        Those three name their variable by the attribute `name`, or else by an int32 id as their first
+        input.
+        """
+
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Operand]: ...
+    @_builtins.property
+    def named_inputs(self) -> _containers.MessageMap[_builtins.str, Global___Operand]: ...
     def __init__(
         self,
         *,
@@ -1007,10 +1037,12 @@ class RunRequest(_message.Message):
         graph: Global___Graph | None = ...,
         inputs: _abc.Iterable[Global___Operand] | None = ...,
         as_numbers: _builtins.bool = ...,
+        model: _builtins.str = ...,
+        named_inputs: _abc.Mapping[_builtins.str, Global___Operand] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_numbers", b"as_numbers", "graph", b"graph", "inputs", b"inputs", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_numbers", b"as_numbers", "graph", b"graph", "inputs", b"inputs", "model", b"model", "named_inputs", b"named_inputs", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1018,25 +1050,382 @@ Global___RunRequest: _TypeAlias = RunRequest  # noqa: Y015
 
 @_typing.final
 class RunResponse(_message.Message):
-    """The graph's outputs."""
+    """The outputs of the graph, or of the model."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class NamedOutputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Value: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Value | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    NAMED_OUTPUTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]: ...
+    @_builtins.property
+    def named_outputs(self) -> _containers.MessageMap[_builtins.str, Global___Value]: ...
     def __init__(
         self,
         *,
         outputs: _abc.Iterable[Global___Value] | None = ...,
+        named_outputs: _abc.Mapping[_builtins.str, Global___Value] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["named_outputs", b"named_outputs", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunResponse: _TypeAlias = RunResponse  # noqa: Y015
+
+@_typing.final
+class Port(_message.Message):
+    """Models
+
+    An input, output or state of a model.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Dimension(_message.Message):
+        """A size, or if it is open, -1 and maybe a name."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SIZE_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        size: _builtins.int
+        name: _builtins.str
+        def __init__(
+            self,
+            *,
+            size: _builtins.int = ...,
+            name: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    ANY_RANK_FIELD_NUMBER: _builtins.int
+    OPTIONAL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: _builtins.str
+    any_rank: _builtins.bool
+    optional: _builtins.bool
+    """A call may leave this input out."""
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port.Dimension]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[Global___Port.Dimension] | None = ...,
+        any_rank: _builtins.bool = ...,
+        optional: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_rank", b"any_rank", "dtype", b"dtype", "name", b"name", "optional", b"optional", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Port: _TypeAlias = Port  # noqa: Y015
+
+@_typing.final
+class Model(_message.Message):
+    """A model that is served, or the reason why it is not."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    PLATFORM_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    status: _builtins.str
+    """"ready", "failed" or "unloaded"."""
+    error: _builtins.str
+    """Why its last load failed. A model stays ready if a reload fails."""
+    platform: _builtins.str
+    batches: _builtins.bool
+    hidden_state: _builtins.str
+    """If it has state that is not in variables, why."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
+    @_builtins.property
+    def state(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]:
+        """For a model, the session's variables "<model>/<name>". For a function, those that it writes."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        status: _builtins.str = ...,
+        error: _builtins.str = ...,
+        platform: _builtins.str = ...,
+        inputs: _abc.Iterable[Global___Port] | None = ...,
+        outputs: _abc.Iterable[Global___Port] | None = ...,
+        state: _abc.Iterable[Global___Port] | None = ...,
+        batches: _builtins.bool = ...,
+        hidden_state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "error", b"error", "hidden_state", b"hidden_state", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "platform", b"platform", "state", b"state", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class ListModelsRequest(_message.Message):
+    """Which models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Empty for all. Otherwise that one, which must be ready."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsRequest: _TypeAlias = ListModelsRequest  # noqa: Y015
+
+@_typing.final
+class ListModelsResponse(_message.Message):
+    """Models, by name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___Model] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsResponse: _TypeAlias = ListModelsResponse  # noqa: Y015
+
+@_typing.final
+class LoadModelRequest(_message.Message):
+    """The model to load."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadModelRequest: _TypeAlias = LoadModelRequest  # noqa: Y015
+
+@_typing.final
+class LoadModelResponse(_message.Message):
+    """It is ready."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadModelResponse: _TypeAlias = LoadModelResponse  # noqa: Y015
+
+@_typing.final
+class UnloadModelRequest(_message.Message):
+    """The model to unload."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadModelRequest: _TypeAlias = UnloadModelRequest  # noqa: Y015
+
+@_typing.final
+class UnloadModelResponse(_message.Message):
+    """It takes no more calls."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadModelResponse: _TypeAlias = UnloadModelResponse  # noqa: Y015
+
+@_typing.final
+class ResetModelRequest(_message.Message):
+    """Whose state to reset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    model: _builtins.str
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetModelRequest: _TypeAlias = ResetModelRequest  # noqa: Y015
+
+@_typing.final
+class ResetModelResponse(_message.Message):
+    """It is reset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetModelResponse: _TypeAlias = ResetModelResponse  # noqa: Y015
+
+@_typing.final
+class PublishRequest(_message.Message):
+    """A function to serve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PROGRAM_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    parent: _builtins.str
+    """A session that lacks a variable which the program reads first gets all that it lacks from this
+    one. A scratch parent is copied to a durable session now.
+    """
+    @_builtins.property
+    def program(self) -> Global___Program: ...
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A name for each of the program's parameters, and for each of its results."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        program: Global___Program | None = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        parent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["program", b"program"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "name", b"name", "outputs", b"outputs", "parent", b"parent", "program", b"program"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PublishRequest: _TypeAlias = PublishRequest  # noqa: Y015
+
+@_typing.final
+class PublishResponse(_message.Message):
+    """It is served."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PublishResponse: _TypeAlias = PublishResponse  # noqa: Y015
 
 @_typing.final
 class GetStatsRequest(_message.Message):
@@ -1335,6 +1724,12 @@ class Command(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     GET_STATS_FIELD_NUMBER: _builtins.int
     LIST_CACHE_FIELD_NUMBER: _builtins.int
+    LIST_MODELS_FIELD_NUMBER: _builtins.int
+    LOAD_MODEL_FIELD_NUMBER: _builtins.int
+    UNLOAD_MODEL_FIELD_NUMBER: _builtins.int
+    RESET_MODEL_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
+    CALL_MODEL_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Starts at 1 and rises with each command of the client."""
     session: _builtins.str
@@ -1383,6 +1778,18 @@ class Command(_message.Message):
     def get_stats(self) -> Global___GetStatsRequest: ...
     @_builtins.property
     def list_cache(self) -> Global___ListCacheRequest: ...
+    @_builtins.property
+    def list_models(self) -> Global___ListModelsRequest: ...
+    @_builtins.property
+    def load_model(self) -> Global___LoadModelRequest: ...
+    @_builtins.property
+    def unload_model(self) -> Global___UnloadModelRequest: ...
+    @_builtins.property
+    def reset_model(self) -> Global___ResetModelRequest: ...
+    @_builtins.property
+    def publish(self) -> Global___PublishRequest: ...
+    @_builtins.property
+    def call_model(self) -> Global___ModelCall: ...
     def __init__(
         self,
         *,
@@ -1407,12 +1814,18 @@ class Command(_message.Message):
         run: Global___RunRequest | None = ...,
         get_stats: Global___GetStatsRequest | None = ...,
         list_cache: Global___ListCacheRequest | None = ...,
+        list_models: Global___ListModelsRequest | None = ...,
+        load_model: Global___LoadModelRequest | None = ...,
+        unload_model: Global___UnloadModelRequest | None = ...,
+        reset_model: Global___ResetModelRequest | None = ...,
+        publish: Global___PublishRequest | None = ...,
+        call_model: Global___ModelCall | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "assign_variable", b"assign_variable", "call", b"call", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "read_variable", b"read_variable", "run", b"run", "run_op", b"run_op"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "assign_variable", b"assign_variable", "call", b"call", "call_model", b"call_model", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "publish", b"publish", "read_variable", b"read_variable", "reset_model", b"reset_model", "run", b"run", "run_op", b"run_op", "unload_model", b"unload_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "action", b"action", "assign_variable", b"assign_variable", "attachments", b"attachments", "call", b"call", "chain", b"chain", "close_session", b"close_session", "compile", b"compile", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "pins", b"pins", "read_variable", b"read_variable", "release", b"release", "run", b"run", "run_op", b"run_op", "sequence", b"sequence", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "action", b"action", "assign_variable", b"assign_variable", "attachments", b"attachments", "call", b"call", "call_model", b"call_model", "chain", b"chain", "close_session", b"close_session", "compile", b"compile", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "pins", b"pins", "publish", b"publish", "read_variable", b"read_variable", "release", b"release", "reset_model", b"reset_model", "run", b"run", "run_op", b"run_op", "sequence", b"sequence", "session", b"session", "unload_model", b"unload_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["call", "create_session", "close_session", "delete_session", "list_sessions", "assign_variable", "read_variable", "delete_variable", "list_variables", "run_op", "run", "get_stats", "list_cache"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["call", "create_session", "close_session", "delete_session", "list_sessions", "assign_variable", "read_variable", "delete_variable", "list_variables", "run_op", "run", "get_stats", "list_cache", "list_models", "load_model", "unload_model", "reset_model", "publish", "call_model"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -1501,6 +1914,87 @@ class Call(_message.Message):
 Global___Call: _TypeAlias = Call  # noqa: Y015
 
 @_typing.final
+class ModelCall(_message.Message):
+    """Runs a model, with tensors that may be on the server and may stay there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Entry(_message.Message):
+        """A tensor with its elements, or under a handle."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        TENSOR_FIELD_NUMBER: _builtins.int
+        HANDLE_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        handle: _builtins.int
+        @_builtins.property
+        def tensor(self) -> Global___Tensor: ...
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            tensor: Global___Tensor | None = ...,
+            handle: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["tensor", b"tensor"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "name", b"name", "tensor", b"tensor"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    FIRST_HANDLE_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    first_handle: _builtins.int
+    """Unless this is 0, an output above 64 KiB is kept under this handle plus its position."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelCall.Entry]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        inputs: _abc.Iterable[Global___ModelCall.Entry] | None = ...,
+        first_handle: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_handle", b"first_handle", "inputs", b"inputs", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelCall: _TypeAlias = ModelCall  # noqa: Y015
+
+@_typing.final
+class ModelResults(_message.Message):
+    """A model's outputs. Those under a handle have no elements."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    TYPES_CHANGED_FIELD_NUMBER: _builtins.int
+    types_changed: _builtins.bool
+    """Whether the call added a variable or changed one's type."""
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelCall.Entry]: ...
+    def __init__(
+        self,
+        *,
+        outputs: _abc.Iterable[Global___ModelCall.Entry] | None = ...,
+        types_changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "types_changed", b"types_changed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelResults: _TypeAlias = ModelResults  # noqa: Y015
+
+@_typing.final
 class Reply(_message.Message):
     """The answer to one command."""
 
@@ -1522,6 +2016,12 @@ class Reply(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     GET_STATS_FIELD_NUMBER: _builtins.int
     LIST_CACHE_FIELD_NUMBER: _builtins.int
+    LIST_MODELS_FIELD_NUMBER: _builtins.int
+    LOAD_MODEL_FIELD_NUMBER: _builtins.int
+    UNLOAD_MODEL_FIELD_NUMBER: _builtins.int
+    RESET_MODEL_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
+    CALL_MODEL_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     @_builtins.property
     def attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -1559,6 +2059,18 @@ class Reply(_message.Message):
     def get_stats(self) -> Global___GetStatsResponse: ...
     @_builtins.property
     def list_cache(self) -> Global___ListCacheResponse: ...
+    @_builtins.property
+    def list_models(self) -> Global___ListModelsResponse: ...
+    @_builtins.property
+    def load_model(self) -> Global___LoadModelResponse: ...
+    @_builtins.property
+    def unload_model(self) -> Global___UnloadModelResponse: ...
+    @_builtins.property
+    def reset_model(self) -> Global___ResetModelResponse: ...
+    @_builtins.property
+    def publish(self) -> Global___PublishResponse: ...
+    @_builtins.property
+    def call_model(self) -> Global___ModelResults: ...
     def __init__(
         self,
         *,
@@ -1578,12 +2090,18 @@ class Reply(_message.Message):
         run: Global___RunResponse | None = ...,
         get_stats: Global___GetStatsResponse | None = ...,
         list_cache: Global___ListCacheResponse | None = ...,
+        list_models: Global___ListModelsResponse | None = ...,
+        load_model: Global___LoadModelResponse | None = ...,
+        unload_model: Global___UnloadModelResponse | None = ...,
+        reset_model: Global___ResetModelResponse | None = ...,
+        publish: Global___PublishResponse | None = ...,
+        call_model: Global___ModelResults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "read_variable", b"read_variable", "response", b"response", "run", b"run", "run_op", b"run_op"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "call_model", b"call_model", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "publish", b"publish", "read_variable", b"read_variable", "reset_model", b"reset_model", "response", b"response", "run", b"run", "run_op", b"run_op", "unload_model", b"unload_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "attachments", b"attachments", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "read_variable", b"read_variable", "response", b"response", "results", b"results", "run", b"run", "run_op", b"run_op", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "attachments", b"attachments", "call_model", b"call_model", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "publish", b"publish", "read_variable", b"read_variable", "reset_model", b"reset_model", "response", b"response", "results", b"results", "run", b"run", "run_op", b"run_op", "sequence", b"sequence", "unload_model", b"unload_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["create_session", "close_session", "delete_session", "list_sessions", "assign_variable", "read_variable", "delete_variable", "list_variables", "run_op", "run", "get_stats", "list_cache"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["create_session", "close_session", "delete_session", "list_sessions", "assign_variable", "read_variable", "delete_variable", "list_variables", "run_op", "run", "get_stats", "list_cache", "list_models", "load_model", "unload_model", "reset_model", "publish", "call_model"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 

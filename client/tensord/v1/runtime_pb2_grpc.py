@@ -91,6 +91,31 @@ class RuntimeStub(object):
                 request_serializer=tensord_dot_v1_dot_runtime__pb2.RunRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_runtime__pb2.RunResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/tensord.v1.Runtime/ListModels',
+                request_serializer=tensord_dot_v1_dot_runtime__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_runtime__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.LoadModel = channel.unary_unary(
+                '/tensord.v1.Runtime/LoadModel',
+                request_serializer=tensord_dot_v1_dot_runtime__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_runtime__pb2.LoadModelResponse.FromString,
+                _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/tensord.v1.Runtime/UnloadModel',
+                request_serializer=tensord_dot_v1_dot_runtime__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_runtime__pb2.UnloadModelResponse.FromString,
+                _registered_method=True)
+        self.ResetModel = channel.unary_unary(
+                '/tensord.v1.Runtime/ResetModel',
+                request_serializer=tensord_dot_v1_dot_runtime__pb2.ResetModelRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_runtime__pb2.ResetModelResponse.FromString,
+                _registered_method=True)
+        self.Publish = channel.unary_unary(
+                '/tensord.v1.Runtime/Publish',
+                request_serializer=tensord_dot_v1_dot_runtime__pb2.PublishRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_runtime__pb2.PublishResponse.FromString,
+                _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/tensord.v1.Runtime/GetStats',
                 request_serializer=tensord_dot_v1_dot_runtime__pb2.GetStatsRequest.SerializeToString,
@@ -182,7 +207,45 @@ class RuntimeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request, context):
-        """Runs a graph as one transaction. A retry runs it again, which matters if it writes.
+        """Runs a graph, a model or a published function as one transaction. A retry runs it again, which
+        matters if it writes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Lists the operator's models and the caller's published functions. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadModel(self, request, context):
+        """Loads a model that the operator has provided, or loads it again. Calls go to the old one until
+        the new one is ready, and stay there if it fails. For administrators. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Stops serving a model (for administrators), or withdraws a published function. Calls that have
+        arrived still finish, and sessions keep their state.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetModel(self, request, context):
+        """Sets a model's state in a session to what a new session starts with. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Publish(self, request, context):
+        """Serves a program as a model, durably, in place of any of that name. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -266,6 +329,31 @@ def add_RuntimeServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=tensord_dot_v1_dot_runtime__pb2.RunRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_runtime__pb2.RunResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=tensord_dot_v1_dot_runtime__pb2.ListModelsRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_runtime__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=tensord_dot_v1_dot_runtime__pb2.LoadModelRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_runtime__pb2.LoadModelResponse.SerializeToString,
+            ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=tensord_dot_v1_dot_runtime__pb2.UnloadModelRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_runtime__pb2.UnloadModelResponse.SerializeToString,
+            ),
+            'ResetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetModel,
+                    request_deserializer=tensord_dot_v1_dot_runtime__pb2.ResetModelRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_runtime__pb2.ResetModelResponse.SerializeToString,
+            ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=tensord_dot_v1_dot_runtime__pb2.PublishRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_runtime__pb2.PublishResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -560,6 +648,141 @@ class Runtime(object):
             '/tensord.v1.Runtime/Run',
             tensord_dot_v1_dot_runtime__pb2.RunRequest.SerializeToString,
             tensord_dot_v1_dot_runtime__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensord.v1.Runtime/ListModels',
+            tensord_dot_v1_dot_runtime__pb2.ListModelsRequest.SerializeToString,
+            tensord_dot_v1_dot_runtime__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensord.v1.Runtime/LoadModel',
+            tensord_dot_v1_dot_runtime__pb2.LoadModelRequest.SerializeToString,
+            tensord_dot_v1_dot_runtime__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensord.v1.Runtime/UnloadModel',
+            tensord_dot_v1_dot_runtime__pb2.UnloadModelRequest.SerializeToString,
+            tensord_dot_v1_dot_runtime__pb2.UnloadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensord.v1.Runtime/ResetModel',
+            tensord_dot_v1_dot_runtime__pb2.ResetModelRequest.SerializeToString,
+            tensord_dot_v1_dot_runtime__pb2.ResetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensord.v1.Runtime/Publish',
+            tensord_dot_v1_dot_runtime__pb2.PublishRequest.SerializeToString,
+            tensord_dot_v1_dot_runtime__pb2.PublishResponse.FromString,
             options,
             channel_credentials,
             insecure,

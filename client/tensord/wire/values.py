@@ -1,5 +1,6 @@
 """Tensors, variants and their types. Decoding trusts nothing."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from tensord.ir.types import (
     MAX_NESTING,
     UNSET_TYPE,
     Name,
+    Shape,
     TensorType,
     Type,
     VariantType,
@@ -23,6 +25,7 @@ from tensord.ir.types import (
 )
 from tensord.v1 import runtime_pb2 as pb
 
+_SHAPE_FIELD = pb.Tensor.SHAPE_FIELD_NUMBER
 # The kinds of dtype that each list of a Tensor can fill.
 _LISTS = {"floats": "fc", "ints": "iuf", "uints": "iuf", "bools": "b", "strings": "s"}
 
@@ -38,6 +41,14 @@ def as_numbers(array: HostArray) -> dict[str, Any]:
 
 def encode_tensor(type_: TensorType, **elements: Any) -> pb.Tensor:
     return pb.Tensor(dtype=NAMES[type_.dtype], shape=type_.shape, **elements)
+
+
+def fill_tensor(tensor: pb.Tensor, type_: TensorType, elements: dict[str, Any]) -> None:
+    """`encode_tensor` in place, for `data` or `attachment`, which spares a copy."""
+    tensor.dtype = NAMES[type_.dtype]
+    tensor.shape.extend(type_.shape)
+    for field, content in elements.items():
+        setattr(tensor, field, content)
 
 
 def encode_value(type_: Type, elements: Iterator[dict[str, Any]] | None = None) -> pb.Value:
@@ -110,19 +121,26 @@ def _by_name(variables: Sequence[pb.Variable], types: Iterable[Type]) -> dict[Na
 
 
 def decode_tensor_type(tensor: pb.Tensor) -> TensorType:
-    return TensorType(as_dtype(tensor.dtype), checked_shape(tuple(tensor.shape)))
+    return _tensor_type(tensor.dtype, tuple(tensor.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_type(dtype: str, shape: Shape) -> TensorType:
+    return TensorType(as_dtype(dtype), checked_shape(shape))
 
 
 def decode_tensor(tensor: pb.Tensor, attachments: Sequence[HostArray] = ()) -> HostArray:
     type_ = decode_tensor_type(tensor)
-    given = {field.name: content for field, content in tensor.ListFields() if field.number > 2}
-    if len(given) > 1:
-        raise InvalidArgumentError(f"{type_} has its elements in both {' and '.join(given)}")
-    given = given or {"data": b""}
-    ((field, content),) = given.items()
-    if field in _LISTS:
-        return _from_list(type_, field, list(content))
-    return from_bytes(type_, content if field == "data" else attachment(attachments, content))
+    # Fields come in the order of their numbers, so the elements are last.
+    *others, (field, content) = tensor.ListFields()
+    if others and others[-1][0].number > _SHAPE_FIELD:
+        both = f"{others[-1][0].name} and {field.name}"
+        raise InvalidArgumentError(f"{type_} has its elements in both {both}")
+    if field.name in _LISTS:
+        return _from_list(type_, field.name, list(content))
+    if field.name == "attachment":
+        return from_bytes(type_, attachment(attachments, content))
+    return from_bytes(type_, content if field.name == "data" else b"")
 
 
 def decode_elements(

@@ -22,6 +22,7 @@ app.command("set", context_settings={"ignore_unknown_options": True})(variables.
 app.command("export")(variables.export)
 app.command("import")(variables.import_)
 app.command("delete")(variables.delete)
+app.command("models")(reports.models)
 app.command("cache")(reports.cache)
 
 

@@ -3,6 +3,9 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
 
 from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected, printable
 
@@ -25,6 +28,38 @@ def sessions(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
         for s in listed
     ]
     return print_table(("name", "id", "variables", "size", "parent", "ttl"), rows)
+
+
+def models(
+    load: Annotated[str | None, typer.Option(help="First load, or reload, this one.")] = None,
+    unload: Annotated[str | None, typer.Option(help="First unload this one.")] = None,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: Json = False,
+) -> None:
+    """List the models and published functions."""
+    with connected(address) as client:
+        if unload is not None:
+            client.unload_model(unload)
+        if load is not None:
+            client.load_model(load)
+        listed = client.models()
+    described = [
+        {"name": m.name, "status": m.status, "platform": m.platform}
+        | {kind: [*map(str, getattr(m, kind).values())] for kind in ("inputs", "outputs", "state")}
+        | {"batches": m.batches, "error": m.error}
+        for m in listed
+    ]
+    if as_json:
+        return print_json(described)
+    columns = ("name", "status", "platform", "inputs", "outputs", "state", "error")
+    cells = [[model[column] for column in columns] for model in described]
+    return print_table(
+        columns, [[_brief(c) if isinstance(c, list) else c for c in row] for row in cells]
+    )
+
+
+def _brief(ports: list[str]) -> str:
+    return ", ".join(ports[:4]) + (f", ... {len(ports)} in all" if len(ports) > 4 else "")
 
 
 def cache(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:

@@ -29,6 +29,17 @@ def _size(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
+def _references(options: list[str]) -> dict[str, str]:
+    references: dict[str, str] = {}
+    for option in options:
+        name, _, reference = option.partition("=")
+        if not name or not reference or name in references:
+            problem = "is given twice" if name in references else "is not NAME=PATH"
+            raise typer.BadParameter(f"{option!r} {problem}", param_hint="--model")
+        references[name] = reference
+    return references
+
+
 def serve(
     host: Annotated[str, _option("host", "An address to listen on, or unix:PATH.")] = "127.0.0.1",
     port: Annotated[int, _option("port", "For gRPC. 0 picks a free one.", min=0, max=65535)] = 7470,
@@ -38,6 +49,15 @@ def serve(
     data: Annotated[
         Path | None,
         _option("data", "The folder for all it keeps.", show_default="the user's data folder"),
+    ] = None,
+    models: Annotated[
+        Path | None, _option("models", "A folder of models to serve.", exists=True, file_okay=False)
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        _option(
+            "model", "One more model. May be repeated.", metavar="NAME=PATH|NAME=hf://REPO/FILE"
+        ),
     ] = None,
     max_memory: Annotated[
         int | None,
@@ -82,6 +102,8 @@ def serve(
         port=port,
         http_port=http_port,
         data=data or platformdirs.user_data_path("tensord"),
+        models=models,
+        model=_references(model or []),
         max_memory=max_memory or int(machine.memory() * _MEMORY_SHARE),
         max_sessions=max_sessions,
         cache_entries=cache_entries,

@@ -25,7 +25,7 @@ T = TypeVar("T")
 MODES = ("auto", "strict", "never")
 
 # A hop to a worker thread and back costs about 0.1 ms, so steps known to be quick stay on the loop.
-_QUICK_SECONDS = 0.001
+QUICK_SECONDS = 0.001
 _QUICK_WORK = 500_000
 _QUICK_COPY_BYTES = 1 << 20
 
@@ -41,8 +41,8 @@ class Runnable:
         self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
         # How long each tier took last time.
         self.seconds: dict[Tier, float] = {
-            "interpreter": 0.0 if plan.work <= _QUICK_WORK else _QUICK_SECONDS,
-            "compiled": _QUICK_SECONDS,
+            "interpreter": 0.0 if plan.work <= _QUICK_WORK else QUICK_SECONDS,
+            "compiled": QUICK_SECONDS,
         }
 
     @cached_property
@@ -88,7 +88,7 @@ class Engine:
 
         tier: Tier = "compiled" if compiled else "interpreter"
         needed = (compiled or plan).peak_bytes
-        is_quick = runnable.seconds[tier] < _QUICK_SECONDS
+        is_quick = runnable.seconds[tier] < QUICK_SECONDS
         overwritten = compiled.donated if compiled else plan.patched_in_place
         copies = len(plan.patches)
         claimed = []

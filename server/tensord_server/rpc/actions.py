@@ -2,78 +2,52 @@
 
 import functools
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from tensord.ir.constant import to_bytes
-from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import Error, ResourceExhaustedError
-from tensord.ir.graph import Node, tensor_types
-from tensord.ir.types import Name, Type, leaves, parse_name
+from tensord.ir.errors import Error
+from tensord.ir.graph import Node
+from tensord.ir.types import Name, parse_name
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import values
-from tensord.wire.framing import MAX_MESSAGE_BYTES, Attachments
 from tensord.wire.graphs import decode_attributes, decode_nodes
 from tensord_server.engine.engine import Engine
-from tensord_server.engine.memory import Buffer, format_bytes
+from tensord_server.rpc.context import Context
+from tensord_server.rpc.model_actions import ModelActions
+from tensord_server.serving.library import Library
 from tensord_server.sessions.graphs import Lowerings, tensors_of
 from tensord_server.sessions.registry import Registry
 from tensord_server.sessions.session import Session
-from tensord_server.sessions.state import Value, Visitor
+from tensord_server.sessions.state import Value
 
 # These work on a durable session that is not in memory, or is too damaged to load.
 NEED_NO_VARIABLES = ("close_session", "delete_session")
-# A number in a list takes up to this many bytes.
-_NUMBER_BYTES = 10
+_FOR_SERVER = {
+    "create_session",
+    "list_sessions",
+    "list_cache",
+    "list_models",
+    "load_model",
+    "unload_model",
+    "publish",
+}
+# The methods for actions that may also come without a session.
+_ALONE = {"get_stats": "get_server_stats", "run": "run_alone", "call_model": "call_model_alone"}
 
 
-@dataclass(slots=True)
-class Context:
-    """Who sent a command, with what, and where its reply's tensors go."""
-
-    tenant: str
-    # The rest is empty for a unary call.
-    client: str = ""
-    attachments: Attachments | None = None
-    received: Sequence[HostArray] = ()
-    # Ends the reservation for `received`, once buffers are about to count for it.
-    release_upload: Callable[[], None] | None = None
-    mode: str = ""
-    visitor: Visitor | None = None
-    # The buffers behind the reply's attachments.
-    keeps: tuple[Any, ...] = ()
-
-    def inline(self, tensor: Buffer) -> bytes:
-        """The tensor's elements, or nothing if it becomes the reply's next attachment."""
-        if self.attachments is None:
-            return to_bytes(tensor.host())
-        if not (data := self.attachments.inline(tensor.host())):
-            self.keeps = (tensor.share(), self.keeps)
-        return data
-
-    def elements(self, tensor: Buffer) -> dict[str, Any]:
-        """The field of a Tensor that holds them."""
-        if (data := self.inline(tensor)) or self.attachments is None or not tensor.type.size:
-            return {"data": data}
-        return {"attachment": len(self.attachments.arrays) - 1}
-
-
-class Actions:
+class Actions(ModelActions):
     """A method that takes a session runs as a job in that session's queue."""
 
-    def __init__(self, registry: Registry, engine: Engine) -> None:
-        self._registry, self._engine = registry, engine
-        self._store = registry.durability.store
+    def __init__(self, registry: Registry, engine: Engine, library: Library) -> None:
+        super().__init__(engine, library)
+        self._registry, self._store = registry, registry.durability.store
         self._lowerings = Lowerings(engine)
 
     def for_server(
         self, action: str, session: str
     ) -> Callable[[Context, Any], Coroutine[Any, Any, Any]] | None:
         """The method for an action that waits in no session's queue."""
-        if action == "get_stats" and not session:
-            return self.get_server_stats
-        is_for_server = action in ("create_session", "list_sessions", "list_cache")
-        return getattr(self, action) if is_for_server else None
+        method = action if action in _FOR_SERVER else None if session else _ALONE.get(action)
+        return None if method is None else getattr(self, method)
 
     # The server
 
@@ -135,7 +109,9 @@ class Actions:
             "commits": self._store.transactions,
             "cache_entries": len(self._engine.cache.entries),
         }
-        return pb.GetStatsResponse(counters={**self._engine.cache.counters, **counters})
+        return pb.GetStatsResponse(
+            counters={**self._engine.cache.counters, **self._library.counters, **counters}
+        )
 
     # Sessions
 
@@ -167,15 +143,17 @@ class Actions:
     async def assign_variable(
         self, context: Context, session: Session, request: pb.AssignVariableRequest
     ) -> pb.AssignVariableResponse:
-        session.write({parse_name(request.name): self._decode(context, request.value)})
+        session.write(
+            {parse_name(request.name): context.decode(request.value, self._engine.memory)}
+        )
         return pb.AssignVariableResponse()
 
     async def read_variable(
         self, context: Context, session: Session, request: pb.ReadVariableRequest
     ) -> pb.ReadVariableResponse:
         value = session.read(parse_name(request.name))
-        _check_reply_size(context, [value.type], request.as_numbers)
-        return pb.ReadVariableResponse(value=_encode(context, value, request.as_numbers))
+        context.check_reply_size([value.type], request.as_numbers)
+        return pb.ReadVariableResponse(value=context.encode(value, request.as_numbers))
 
     async def delete_variable(
         self, context: Context, session: Session, request: pb.DeleteVariableRequest
@@ -212,6 +190,8 @@ class Actions:
     async def run(
         self, context: Context, session: Session, request: pb.RunRequest
     ) -> pb.RunResponse:
+        if request.model:
+            return await self.run_model(context, session, request)
         nodes, outputs = decode_nodes(request.graph.nodes), request.graph.outputs
         results = await self._run(
             context, session, nodes, outputs, request.inputs, request.as_numbers
@@ -228,37 +208,12 @@ class Actions:
         as_numbers: bool,
     ) -> list[pb.Value]:
         inputs: list[Value | Name] = [
-            parse_name(x.variable) if x.HasField("variable") else self._decode(context, x.value)
+            parse_name(x.variable)
+            if x.HasField("variable")
+            else context.decode(x.value, self._engine.memory)
             for x in operands
         ]
         runnable, types = await self._lowerings.get(session, tuple(nodes), tuple(outputs), inputs)
-        _check_reply_size(context, types, as_numbers)
+        context.check_reply_size(types, as_numbers)
         results = iter(await session.run(self._engine, runnable, tensors_of(inputs), context.mode))
-        return [_encode(context, Value.take(type_, results), as_numbers) for type_ in types]
-
-    def _decode(self, context: Context, message: pb.Value) -> Value:
-        type_, arrays = values.decode_value(message, context.received)
-        memory = self._engine.memory
-        if not context.received:
-            memory.check(sum(array.nbytes for array in arrays), type_)
-        return Value(
-            type_, [Buffer.of(t, x, memory) for t, x in zip(leaves(type_), arrays, strict=True)]
-        )
-
-
-def _encode(context: Context, value: Value, as_numbers: bool) -> pb.Value:
-    if as_numbers:
-        return values.encode_value(value.type, (values.as_numbers(x.host()) for x in value.tensors))
-    return values.encode_value(value.type, map(context.elements, value.tensors))
-
-
-def _check_reply_size(context: Context, types: Sequence[Type], as_numbers: bool) -> None:
-    """Call it before the step: an error afterwards would hide that it had applied."""
-    if context.attachments is None or as_numbers:
-        tensors = tensor_types(types)
-        size = sum(max(t.nbytes, t.size * _NUMBER_BYTES * as_numbers) for t in tensors)
-        if size > MAX_MESSAGE_BYTES:
-            raise ResourceExhaustedError(
-                f"the reply would take {format_bytes(size)}, above a message's limit "
-                f"of {format_bytes(MAX_MESSAGE_BYTES)}; the Execute stream has none"
-            )
+        return [context.encode(Value.take(type_, results), as_numbers) for type_ in types]

@@ -3,29 +3,38 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensord.ir.errors import InvalidArgumentError, UnauthenticatedError
+from tensord.ir.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
+
+
+class Caller(NamedTuple):
+    tenant: str
+    is_admin: bool
+
+    def check_admin(self, action: str) -> None:
+        if not self.is_admin:
+            raise PermissionDeniedError(f"only a token marked `admin` may {action}")
 
 
 class Tokens:
-    """Maps tokens to tenants. With no file, every caller is the unnamed tenant."""
+    """With no file, every caller is the unnamed tenant, and an administrator."""
 
     def __init__(self, path: Path | None) -> None:
-        self._tenants = None if path is None else _read(path)
+        self._callers = None if path is None else _read(path)
 
-    def tenant_of(self, metadata: Iterable[Any]) -> str:
-        if self._tenants is None:
-            return ""
+    def caller_of(self, metadata: Iterable[Any]) -> Caller:
+        if self._callers is None:
+            return Caller("", is_admin=True)
         header = next((value for key, value in metadata if key == "authorization"), "")
         scheme, _, token = header.partition(" ")
         if scheme.lower() != "bearer":
             raise UnauthenticatedError(
                 "this server needs a token: set TENSORD_TOKEN, or send `authorization: Bearer ...`"
             )
-        if (tenant := self._tenants.get(_digest(token.strip()))) is None:
+        if (caller := self._callers.get(_digest(token.strip()))) is None:
             raise UnauthenticatedError("the token is not one that this server accepts")
-        return tenant
+        return caller
 
 
 def _digest(token: str) -> bytes:
@@ -33,25 +42,25 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
 
-def _read(path: Path) -> dict[bytes, str]:
+def _read(path: Path) -> dict[bytes, Caller]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise InvalidArgumentError(f"cannot read the token file {path}: {error}") from None
-    tenants: dict[bytes, str] = {}
+    callers: dict[bytes, Caller] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         token, *rest = line.split()
-        if rest and rest[-1].lower() == "admin":
+        if is_admin := bool(rest) and rest[-1].lower() == "admin":
             rest.pop()
         if len(rest) > 1 or not (token.isascii() and token.isprintable()):
             raise InvalidArgumentError(
                 f"{path}, line {number}: expected an ASCII token, then maybe a tenant and `admin`"
             )
-        tenant = rest[0] if rest else ""
-        if tenants.setdefault(_digest(token), tenant) != tenant:
+        caller = Caller(rest[0] if rest else "", is_admin)
+        if callers.setdefault(_digest(token), caller).tenant != caller.tenant:
             raise InvalidArgumentError(f"{path}, line {number}: the token has another tenant above")
-    if not tenants:
+    if not callers:
         raise InvalidArgumentError(f"the token file {path} holds no token")
-    return tenants
+    return callers

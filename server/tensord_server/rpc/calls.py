@@ -17,7 +17,7 @@ from tensord.wire.graphs import MAX_DEFINED_WEIGHT, decode_program
 from tensord.wire.values import decode_elements
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
-from tensord_server.rpc.actions import Context
+from tensord_server.rpc.context import Context
 from tensord_server.sessions.registry import Registry
 from tensord_server.sessions.session import Session
 from tensord_server.sessions.state import Visitor

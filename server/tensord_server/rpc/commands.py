@@ -15,8 +15,9 @@ from tensord.wire.errors import failure
 from tensord.wire.framing import Packet
 from tensord.wire.values import encode_types
 from tensord_server.engine.engine import Engine
-from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions, Context
+from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
 from tensord_server.rpc.calls import Call, Definition
+from tensord_server.rpc.context import Context
 from tensord_server.rpc.failures import public_error
 from tensord_server.sessions.registry import Registry, check_mode
 from tensord_server.sessions.session import Session
@@ -53,6 +54,8 @@ class Commands:
         if action != "call" and (
             perform := self._actions.for_server(action or "", command.session)
         ):
+            if isinstance(definition, Error):
+                return deliver(failure(command.sequence, definition))
             task = self._created.get(key) or asyncio.ensure_future(
                 self._for_server(command, context, perform)
             )
@@ -69,17 +72,21 @@ class Commands:
             except Error as error:
                 return deliver(failure(command.sequence, error))
             work: Call | Error | None = definition if isinstance(definition, Error) else None
-            if isinstance(definition, Definition):
-                try:
+            try:
+                if isinstance(definition, Definition):
                     work = Call(command.call, definition, context, self._registry)
-                except Error as error:
-                    work = error
+                elif action is not None and work is None:
+                    self._actions.bind_model(action, context, session, getattr(command, action))
+            except Error as error:
+                work = error
             session.queue.submit(self._job(command, action, context, session, work, deliver))
         return None
 
     async def _for_server(self, command: pb.Command, context: Context, perform: Any) -> Packet:
         action = command.WhichOneof("action") or ""
         message, reply = _new_reply(command)
+        if context.release_upload is not None:
+            context.release_upload()
         try:
             _set_response(reply, action, await perform(context, getattr(command, action)))
         except Exception as error:

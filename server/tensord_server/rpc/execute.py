@@ -11,9 +11,10 @@ from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
 from tensord.wire.framing import Assembler, Attachments, Packet
 from tensord_server.engine.memory import Memory
-from tensord_server.rpc.actions import Context
+from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.calls import Definition, Definitions
 from tensord_server.rpc.commands import Commands
+from tensord_server.rpc.context import Context
 from tensord_server.rpc.unary import parse
 from tensord_server.sessions.serial import TURN_SECONDS
 
@@ -41,12 +42,12 @@ class Stream:
     def __init__(
         self,
         rpc: grpc.aio.ServicerContext[bytes, bytes],
-        tenant: str,
+        caller: Caller,
         client: str,
         commands: Commands,
         memory: Memory,
     ) -> None:
-        self._rpc, self._tenant, self._client = rpc, tenant, client
+        self._rpc, self._caller, self._client = rpc, caller, client
         self._commands, self._memory = commands, memory
         # Once false, commands are dropped unanswered, and their client will send them again.
         self.is_accepting = True
@@ -123,7 +124,7 @@ class Stream:
         except Error as error:
             definition = error  # Its chunks will be dropped, as no upload is waiting.
         self._unanswered += 1
-        context = Context(self._tenant, self._client, Attachments())
+        context = Context(self._caller, self._client, Attachments())
         return self._commands.submit(command, context, definition, self._deliver)
 
     def _add_chunk(self, chunk: memoryview | None) -> None:
@@ -136,7 +137,7 @@ class Stream:
         self._upload = None
         self._unanswered += 1
         received = upload.assembler.arrays
-        context = Context(self._tenant, self._client, Attachments(), received, upload.release)
+        context = Context(self._caller, self._client, Attachments(), received, upload.release)
 
         def deliver(packet: Packet) -> None:
             upload.release()

@@ -9,17 +9,20 @@ from tensord.ir.errors import Error, UnavailableError
 from tensord.wire.errors import encode_error
 from tensord_server.engine.engine import Engine
 from tensord_server.rpc.actions import Actions
-from tensord_server.rpc.auth import Tokens
+from tensord_server.rpc.auth import Caller, Tokens
 from tensord_server.rpc.commands import Commands
 from tensord_server.rpc.execute import Stream
 from tensord_server.rpc.unary import SERVICE, UnaryCalls
+from tensord_server.serving.library import Library
 from tensord_server.sessions.registry import Registry
 
 
 class Runtime:
-    def __init__(self, registry: Registry, engine: Engine, tokens: Tokens) -> None:
+    def __init__(
+        self, registry: Registry, engine: Engine, library: Library, tokens: Tokens
+    ) -> None:
         self._registry, self._engine, self._tokens = registry, engine, tokens
-        actions = Actions(registry, engine)
+        actions = Actions(registry, engine, library)
         self._unary = UnaryCalls(actions, registry, tokens)
         self._commands = Commands(actions, registry, engine)
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -38,16 +41,16 @@ class Runtime:
     async def _execute(self, _: object, rpc: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         metadata = tuple(rpc.invocation_metadata() or ())
         try:
-            tenant = self._tokens.tenant_of(metadata)
+            caller = self._tokens.caller_of(metadata)
             name = next((value for key, value in metadata if key == "tensord-client"), None)
-            await self._serve(rpc, tenant, f"{tenant} {name or secrets.token_hex(16)!s}")
+            await self._serve(rpc, caller, f"{caller.tenant} {name or secrets.token_hex(16)!s}")
         except Error as error:
             await rpc.abort(error.code, encode_error(error).message)
 
     async def _serve(
-        self, rpc: grpc.aio.ServicerContext[bytes, bytes], tenant: str, client: str
+        self, rpc: grpc.aio.ServicerContext[bytes, bytes], caller: Caller, client: str
     ) -> None:
-        stream = Stream(rpc, tenant, client, self._commands, self._engine.memory)
+        stream = Stream(rpc, caller, client, self._commands, self._engine.memory)
         self._registry.clients.connected(client)
         reading = asyncio.ensure_future(stream.read_commands())
         try:

@@ -24,6 +24,7 @@ from tensord_server.rpc.auth import Tokens
 from tensord_server.rpc.probes import Probes
 from tensord_server.rpc.runtime import Runtime
 from tensord_server.rpc.unary import SERVICE
+from tensord_server.serving.library import Library
 from tensord_server.sessions.durability import Durability
 from tensord_server.sessions.registry import Registry
 from tensord_server.store.store import Store
@@ -46,6 +47,9 @@ class Settings:
     port: int
     http_port: int
     data: Path
+    models: Path | None
+    # By name, a path or an hf:// reference.
+    model: dict[str, str]
     max_memory: int
     max_sessions: int
     cache_entries: int
@@ -89,7 +93,10 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
     cache = CompileCache(settings.cache_entries, disk, threads=max(settings.cpus, 2))
     # More threads than cores, so that a few long steps don't make all short ones wait.
     engine = Engine(Memory(settings.max_memory), cache, threads=settings.cpus + 4)
-    runtime = Runtime(Registry(settings.max_sessions, Durability(store, engine)), engine, tokens)
+    registry = Registry(settings.max_sessions, Durability(store, engine))
+    library = Library(registry, engine, settings.models, settings.model, settings.cpus)
+    await library.load_all()
+    runtime = Runtime(registry, engine, library, tokens)
     runtime.add_to(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

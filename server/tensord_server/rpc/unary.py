@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError, Message
 from tensord.ir.errors import InvalidArgumentError
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import encode_error
-from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions, Context
+from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
 from tensord_server.rpc.auth import Tokens
+from tensord_server.rpc.context import Context
 from tensord_server.rpc.failures import public_error
 from tensord_server.sessions.registry import Registry
 
@@ -34,7 +35,7 @@ class UnaryCalls:
 
         async def handle(data: bytes, rpc: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
             try:
-                context = Context(self._tokens.tenant_of(rpc.invocation_metadata() or ()))
+                context = Context(self._tokens.caller_of(rpc.invocation_metadata() or ()))
                 response = await self._perform(action, context, parse(request_type, data))
                 return response.SerializeToString()
             except Exception as exception:
@@ -48,6 +49,7 @@ class UnaryCalls:
         if server_action := self._actions.for_server(action, getattr(request, "session", "")):
             return asyncio.shield(server_action(context, request))
         session = self._registry.find(context.tenant, request.session)
+        self._actions.bind_model(action, context, session, request)
         work = functools.partial(getattr(self._actions, action), context, session, request)
         needs_variables = action not in NEED_NO_VARIABLES
         future = self._registry.in_turn(session, work, needs_variables=needs_variables)

@@ -71,7 +71,8 @@ class Journal:
 
     def unchanged(self, name: Name, value: Value) -> None:
         """Notes that a step which claimed the variable's buffers failed, so they are as stored."""
-        for tensor, stored in zip(value.tensors, self._variables[name][1], strict=True):
+        _, places = self._variables.get(name, (0, []))
+        for tensor, stored in zip(value.tensors, places, strict=False):
             tensor.storage.stored_as = stored
 
     def commit_for(

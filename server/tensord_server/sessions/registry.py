@@ -42,7 +42,7 @@ class Registry:
     def __init__(self, max_sessions: int, durability: Durability) -> None:
         self._max_sessions, self.durability = max_sessions, durability
         self.clients = Clients(on_absent=self._restart_ttl)
-        self._by_id: dict[str, Session] = {}
+        self._by_id: dict[tuple[str, str], Session] = {}
         self._by_name: dict[tuple[str, str], Session] = {}
         self._fates: cachetools.LRUCache[tuple[str, str], str] = cachetools.LRUCache(16384)
         for description in durability.store.reader.sessions():
@@ -51,15 +51,13 @@ class Registry:
     def of_tenant(self, tenant: str) -> list[Session]:
         return [session for session in self._by_id.values() if session.tenant == tenant]
 
-    def _lookup(self, tenant: str, reference: str) -> Session | None:
-        session = self._by_id.get(reference)
-        if session is not None and session.tenant == tenant:
-            return session
-        return self._by_name.get((tenant, reference))
+    def lookup(self, tenant: str, reference: str) -> Session | None:
+        key = tenant, reference
+        return self._by_id.get(key) or self._by_name.get(key)
 
     def find(self, tenant: str, reference: str) -> Session:
         """The session with this id or name."""
-        if (session := self._lookup(tenant, reference)) is not None:
+        if (session := self.lookup(tenant, reference)) is not None:
             return session
         if not reference:
             raise InvalidArgumentError("the call names no session; get one from CreateSession")
@@ -134,25 +132,39 @@ class Registry:
         origin, variables = "", {}
         if must_exist:
             self.find(tenant, name)
-        elif parent and self._lookup(tenant, name) is None:
+        elif parent and self.lookup(tenant, name) is None:
             source = self.find(tenant, parent)
             origin = source.name or source.id
-            variables = await self.in_turn(source, lambda: _snapshot(source))
+            variables = await self.snapshot(source)
         # Look again: another client may have created it during the wait.
-        if (session := self._lookup(tenant, name)) is not None:
+        if (session := self.lookup(tenant, name)) is not None:
             return await self._reopen(session, parent, ttl)
+        id_ = secrets.token_hex(12)
+        ttl = SCRATCH_TTL_SECONDS if ttl is None and not name else ttl
+        session = self.create(
+            Description(id_, tenant, name, origin, ttl, mode or "auto", time.time())
+        )
+        session.reset(variables, None)
+        if name:
+            await self.in_turn(session, lambda: self._store_new(session), needs_variables=False)
+        return session
+
+    def create(self, description: Description) -> Session:
+        """Adds an empty session. That is all that a scratch one needs."""
         if len(self._by_id) >= self._max_sessions:
             raise ResourceExhaustedError(
                 f"the server is at its limit of {self._max_sessions} sessions; close or delete one"
             )
-        ttl = SCRATCH_TTL_SECONDS if ttl is None and not name else ttl
-        id_ = secrets.token_hex(12)
-        session = Session(Description(id_, tenant, name, origin, ttl, mode or "auto", time.time()))
-        session.reset(variables, None)
-        self._add(session)
-        if name:
-            await self.in_turn(session, lambda: self._store_new(session), needs_variables=False)
+        self._add(session := Session(description))
         return session
+
+    def snapshot(self, session: Session) -> asyncio.Future[dict[Name, Value]]:
+        """Shares of its variables, after the jobs that it has queued by now."""
+
+        async def take() -> dict[Name, Value]:
+            return session.snapshot()
+
+        return self.in_turn(session, take)
 
     async def _store_new(self, session: Session) -> None:
         self.durability.begin(session)
@@ -163,7 +175,7 @@ class Registry:
 
     async def _reopen(self, session: Session, parent: str, ttl: float | None) -> Session:
         if parent:
-            source = self._lookup(session.tenant, parent)
+            source = self.lookup(session.tenant, parent)
             if session.parent != (parent if source is None else source.name or source.id):
                 origin = f"is a fork of {session.parent!r}" if session.parent else "is no fork"
                 raise FailedPreconditionError(
@@ -192,14 +204,14 @@ class Registry:
             self._restart_ttl(session)
 
     def _add(self, session: Session) -> None:
-        self._by_id[session.id] = session
+        self._by_id[session.tenant, session.id] = session
         if session.name:
             self._by_name[session.tenant, session.name] = session
         self._watch(session)
 
     def _remove(self, session: Session, how: str) -> None:
         session.fate = f"{session} {how}, and its variables were freed"
-        del self._by_id[session.id]
+        del self._by_id[session.tenant, session.id]
         self._by_name.pop((session.tenant, session.name), None)
         for reference in filter(None, (session.id, session.name)):
             self._fates[session.tenant, reference] = session.fate
@@ -207,6 +219,7 @@ class Registry:
             session.expiry.cancel()
         self.clients.forget_session(session)
         self.durability.unload(session)
+        session.instances = {}
 
     # Expiry
 
@@ -237,7 +250,3 @@ class Registry:
         except Error as error:
             _log.warning("cannot delete the expired session %s: %s", session.id, error)
             session.expiry = asyncio.get_running_loop().call_later(60, self._check, session)
-
-
-async def _snapshot(session: Session) -> dict[Name, Value]:
-    return {name: value.share() for name, value in session.variables.items()}

@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from tensord.ir.errors import InvalidArgumentError, StaleError
+from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError, StaleError
 from tensord.ir.graph import Program
 from tensord.ir.types import Name, Type, check_assignable
 from tensord.tracing.scope import uninitialized
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
+from tensord_server.models.network import Network
 from tensord_server.sessions.journal import Journal
 from tensord_server.sessions.serial import SerialQueue
 from tensord_server.sessions.state import Change, Value, Visitor
@@ -27,6 +28,8 @@ class Session:
         )
         self.variables: dict[Name, Value] = {}
         self.types: dict[Name, Type] = {}
+        # Rises whenever `types` changes.
+        self.layout = 0
         self.visitors: dict[str, Visitor] = {}
         self.queue = SerialQueue()
         self.counters: Counter[str] = Counter()
@@ -36,6 +39,8 @@ class Session:
         self.fate: str | None = None
         # A named session is durable. It has a journal while its variables are in memory.
         self.journal: Journal | None = None
+        # By model: the networks that hold state of this session outside its variables.
+        self.instances: dict[str, Network] = {}
         # What the running job did, for the journal.
         self.change: Change | None = None
 
@@ -57,6 +62,15 @@ class Session:
         """Replaces all that it has in memory, without any commit."""
         self.variables, self.journal, self.change = variables, journal, None
         self.types = {name: value.type for name, value in variables.items()}
+
+    def snapshot(self) -> dict[Name, Value]:
+        """What a fork starts with."""
+        for model, network in self.instances.items():
+            raise FailedPreconditionError(
+                f"{self} cannot be forked or saved, because model {model!r} keeps its state "
+                f"outside variables ({network.hidden_state}); reset the model first"
+            )
+        return {name: value.share() for name, value in self.variables.items()}
 
     def read(self, name: Name) -> Value:
         if name not in self.variables:
@@ -100,6 +114,27 @@ class Session:
             self.change = Change(values, program.deletes, selections)
         return [*rest][: len(program.result_types)]
 
+    async def run_with(
+        self,
+        added: dict[Name, Value],
+        engine: Engine,
+        runnable: Runnable,
+        arguments: Sequence[Buffer],
+        mode: str,
+    ) -> list[Buffer]:
+        """Adds variables that are unset, and runs a program, as one transaction."""
+        self._apply(added, ())
+        try:
+            results = await self.run(engine, runnable, arguments, mode)
+        except Exception:
+            self._apply({}, list(added))
+            raise
+        if added and self.journal is not None:
+            writes, deletes, selections = self.change or Change({}, (), {})
+            rest = {name: value for name, value in added.items() if name not in (*writes, *deletes)}
+            self.change = Change(writes | rest, deletes, selections)
+        return results
+
     def inputs_of(self, program: Program, arguments: Sequence[Buffer]) -> list[Buffer]:
         inputs: list[Buffer] = []
         for name in program.reads:
@@ -121,8 +156,12 @@ class Session:
     def _apply(self, values: dict[Name, Value], deletes: Sequence[Name]) -> None:
         for name in deletes:
             del self.variables[name], self.types[name]
+            self.layout += 1
         for name, value in values.items():
-            self.variables[name], self.types[name] = value, value.type
+            self.variables[name] = value
+            if self.types.get(name) != value.type:
+                self.types[name] = value.type
+                self.layout += 1
 
     def _why_stale(self, program: Program) -> str:
         assumed: dict[Name, Type | None] = {**program.reads, **dict.fromkeys(program.absent)}

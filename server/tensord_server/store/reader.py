@@ -11,7 +11,7 @@ from tensord.wire.framing import allocate
 from tensord_server.store import sqlite
 from tensord_server.store.changes import Description, LogRecord
 from tensord_server.store.checksums import checksum
-from tensord_server.store.schema import chunks, contents, records, sessions
+from tensord_server.store.schema import chunks, contents, functions, records, sessions
 
 _CHUNKS = (
     sa.select(chunks.c.start, chunks.c.checksum, chunks.c.data)
@@ -36,6 +36,14 @@ class Reader:
         with self._connect() as connection:
             rows = connection.execute(sa.select(sessions).order_by(sessions.c.created))
             return [Description(*row) for row in rows]
+
+    def functions(self) -> dict[tuple[str, str], bytes | None]:
+        """By tenant and name. None for one that is damaged."""
+        with self._connect() as connection:
+            return {
+                (tenant, name): data if _is_sound(data, check, tenant, name) else None
+                for tenant, name, check, data in connection.execute(sa.select(functions))
+            }
 
     def last_content_id(self) -> int:
         with self._connect() as connection:
@@ -64,10 +72,7 @@ class Reader:
         with self._connect() as connection:
             for _, version, variables, size, is_full, check, data in connection.execute(query):
                 follows = version == log[-1].version + 1 if log else is_full
-                is_sound = type(data) is bytes and check == checksum(
-                    data, session, version, bool(is_full)
-                )
-                if not (follows and is_sound):
+                if not (follows and _is_sound(data, check, session, version, bool(is_full))):
                     raise DataLossError(f"record {version} of its log is damaged or out of place")
                 log.append(LogRecord(version, variables, size, bool(is_full), data))
         if not log:
@@ -89,6 +94,10 @@ class Reader:
                 yield _read(connection, link.id, link.size)
 
 
+def _is_sound(data: object, check: int, *key: object) -> bool:
+    return type(data) is bytes and check == checksum(data, *key)
+
+
 def _read(connection: sa.Connection, id_: int, size: int) -> HostArray:
     try:
         array = allocate(size)
@@ -96,8 +105,7 @@ def _read(connection: sa.Connection, id_: int, size: int) -> HostArray:
         raise DataLossError("its size is wrong") from None
     filled = 0
     for start, check, data in connection.execute(_CHUNKS, {"id": id_}):
-        fits = type(data) is bytes and start == filled and start + len(data) <= size
-        if not fits or check != checksum(data, id_, start):
+        if not _is_sound(data, check, id_, start) or start != filled or start + len(data) > size:
             raise DataLossError("a checksum is wrong")
         filled += len(data)
         array.data[start:filled] = data

@@ -63,6 +63,16 @@ chunks = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+# Published functions, each a serialized `tensord.v1.PublishRequest`.
+functions = Table(
+    "functions",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("checksum", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
 # A content lives while a session holds it or a patch is based on it.
 holds = Table(
     "holds",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sqlite3
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,13 @@ class Store:
         else:
             self._enqueue(commit, outcome)
         return outcome
+
+    async def set_function(self, tenant: str, name: str, data: bytes | None) -> None:
+        """Stores a published function, or with None, deletes it."""
+        try:
+            await self._call(self._writer.set_function, tenant, name, data)
+        except (sa.exc.DBAPIError, sqlite3.Error) as error:
+            raise sqlite.translate(error) from None
 
     def _enqueue(self, commit: Commit, outcome: Outcome) -> None:
         self._waiting.append((commit, outcome))

@@ -10,7 +10,7 @@ from tensord.ir.errors import FailedPreconditionError
 from tensord_server.store import schema, sqlite
 from tensord_server.store.changes import Commit, Content, LogRecord
 from tensord_server.store.checksums import checksum
-from tensord_server.store.schema import chunks, contents, holds, records, sessions
+from tensord_server.store.schema import chunks, contents, functions, holds, records, sessions
 
 CHUNK_BYTES = 1 << 20
 # Well below any database's limit on a statement's parameters.
@@ -151,6 +151,13 @@ class Writer:
             # Two patches that went together may have been the last users of one base.
             candidates = [base for base in unused.values() if base and base not in unused]
         return has_freed
+
+    def set_function(self, tenant: str, name: str, data: bytes | None) -> None:
+        with self._transaction():
+            self._execute(functions.delete().filter_by(tenant=tenant, name=name))
+            if data is not None:
+                check = checksum(data, tenant, name)
+                self._execute(functions.insert().values((tenant, name, check, data)))
 
     def existing(self, ids: Iterable[int]) -> set[int]:
         batches = _batches(list(ids))

@@ -1,0 +1,1 @@
+"""Models and published functions, called with sessions that hold their state."""

@@ -1,0 +1,149 @@
+"""Runs a network's calls, together where its manifest allows.
+
+A batch is whatever is waiting when the network becomes free, so a lone call never waits for others.
+"""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensord.ir.constant import to_bytes
+from tensord.ir.dtypes import HostArray
+from tensord_server.engine.engine import QUICK_SECONDS, Engine
+from tensord_server.models.network import Arrays, Network
+
+# Calls join a batch while it has fewer than this many, and fewer bytes of input.
+MAX_BATCH_CALLS = 128
+MAX_BATCH_BYTES = 16 << 20
+# An input that is not batched is compared byte by byte, so a large one keeps a call to itself.
+_MAX_COMPARED_BYTES = 64 << 10
+
+_Outcome: TypeAlias = dict[str, HostArray] | Exception
+
+
+class _Call(NamedTuple):
+    inputs: Arrays
+    nbytes: int
+    future: asyncio.Future[dict[str, HostArray]]
+
+
+class Batcher:
+    def __init__(
+        self, network: Network, axes: dict[str, int], engine: Engine, counters: Counter[str]
+    ) -> None:
+        self._network, self._axes, self._engine, self._counters = network, axes, engine, counters
+        # Calls that can run together, oldest group first.
+        self._waiting: dict[Hashable, list[_Call]] = {}
+        self._is_busy = False
+        # How long the last run took, and the bytes of its inputs.
+        self._last = (QUICK_SECONDS, 1)
+
+    async def run(self, inputs: Arrays, network: Network | None = None) -> dict[str, HostArray]:
+        """`network` is a session's own instance, if it has one."""
+        nbytes = sum([array.nbytes for array in inputs.values()])
+        if network is None and (key := self._key(inputs)) is not None:
+            loop = asyncio.get_running_loop()
+            call = _Call(inputs, nbytes, loop.create_future())
+            self._waiting.setdefault(key, []).append(call)
+            if not self._is_busy:
+                self._is_busy = True
+                # Not at once, so that the other commands of this message can join it.
+                loop.call_soon(self._start)
+            return await call.future
+        work = network or self._network
+        if self._is_quick(nbytes):
+            return self._timed(work, inputs, nbytes)
+        return await self._engine.in_thread(self._timed, work, inputs, nbytes)
+
+    def _key(self, inputs: Arrays) -> Hashable:
+        """Equal for calls that can share a run. None for one that can share with no other."""
+        key: list[Any] = []
+        rows = set()
+        for name, array in inputs.items():
+            if (axis := self._axes.get(name)) is None:
+                if not self._axes or array.nbytes > _MAX_COMPARED_BYTES:
+                    return None
+                key.append((name, array.shape, to_bytes(array)))
+            elif axis < array.ndim:
+                rows.add(array.shape[axis])
+                key.append((name, array.shape[:axis], array.shape[axis + 1 :]))
+            else:
+                return None
+        # If a call's inputs differ in their rows, joining them would pair up different callers'.
+        return frozenset(key) if len(rows) == 1 and 0 not in rows else None
+
+    def _is_quick(self, nbytes: int) -> bool:
+        seconds, last_bytes = self._last
+        # Time can grow with the square of the input, as it does for attention.
+        return seconds * max(nbytes / last_bytes, 1) ** 2 < QUICK_SECONDS
+
+    def _timed(self, network: Network, inputs: Arrays, nbytes: int) -> dict[str, HostArray]:
+        start = time.perf_counter()
+        outputs = network.run(inputs)
+        self._last = time.perf_counter() - start, max(nbytes, 1)
+        return outputs
+
+    def _start(self) -> None:
+        key = next(iter(self._waiting))
+        group = self._waiting.pop(key)
+        sizes = itertools.accumulate(call.nbytes for call in group[:MAX_BATCH_CALLS])
+        count = max(sum(size <= MAX_BATCH_BYTES for size in sizes), 1)
+        calls = group[:count]
+        if group[count:]:
+            self._waiting[key] = group[count:]
+        if self._is_quick(sum([call.nbytes for call in calls])):
+            self._finish(calls, self._run_calls(calls))
+        else:
+            running = self._engine.in_thread(self._run_calls, calls)
+            running.add_done_callback(lambda done: self._finish(calls, done.result()))
+
+    def _finish(self, calls: Sequence[_Call], ran: tuple[list[_Outcome], bool]) -> None:
+        outcomes, were_together = ran
+        if were_together:
+            self._counters.update(batches=1, batched_runs=len(calls))
+        for call, outcome in zip(calls, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                call.future.set_exception(outcome)
+            else:
+                call.future.set_result(outcome)
+        self._is_busy = bool(self._waiting)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._start)
+
+    def _run_calls(self, calls: Sequence[_Call]) -> tuple[list[_Outcome], bool]:
+        if len(calls) > 1:
+            try:
+                return list(self._run_together(calls)), True
+            except Exception:
+                pass  # One bad call must fail alone, so find out which it is.
+        outcomes: list[_Outcome] = []
+        for call in calls:
+            try:
+                outcomes.append(self._timed(self._network, call.inputs, call.nbytes))
+            except Exception as error:
+                outcomes.append(error)
+        return outcomes, False
+
+    def _run_together(self, calls: Sequence[_Call]) -> list[dict[str, HostArray]]:
+        joined, rows = dict(calls[0].inputs), []
+        for name, axis in self._axes.items():
+            if name in joined:
+                parts = [call.inputs[name] for call in calls]
+                joined[name], rows = np.concatenate(parts, axis), [x.shape[axis] for x in parts]
+        outputs = self._timed(self._network, joined, sum([call.nbytes for call in calls]))
+        bounds = list(itertools.pairwise(itertools.accumulate(rows, initial=0)))
+        results: list[dict[str, HostArray]] = [{} for _ in calls]
+        for name, array in outputs.items():
+            axis = self._axes[name]
+            if array.shape[axis] != sum(rows):
+                raise ValueError(f"{name} does not have a row for each row of the inputs")
+            before = (slice(None),) * axis
+            for result, (start, stop) in zip(results, bounds, strict=True):
+                # A copy, so that one session's state doesn't keep the whole batch alive.
+                result[name] = array[(*before, slice(start, stop))].copy()
+        return results
