@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from commands import ROOT, output_of, run
 
 import tensord as td
@@ -146,6 +148,7 @@ def test_its_health_check_fails_without_a_server(image):
 def test_it_holds_the_locked_versions(image):
     installed = output_of(*image.command(["pip", "freeze", "--exclude=tensord"]))
     locked = (ROOT / "requirements/server.txt").read_text().splitlines()
-    pins = set(installed.lower().replace("_", "-").split())
-    assert any(pin.startswith("jax==") for pin in pins)
-    assert pins <= {line.partition(" ;")[0] for line in locked}
+    pins = {(canonicalize_name(r.name), r.specifier) for r in map(Requirement, locked)}
+    found = {(canonicalize_name(r.name), r.specifier) for r in map(Requirement, installed.split())}
+    assert "jax" in dict(found)
+    assert found <= pins
