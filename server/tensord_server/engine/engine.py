@@ -1,6 +1,7 @@
 """Runs a step: picks its tier, admits its memory, and keeps slow work off the event loop."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,6 +27,9 @@ MODES = ("auto", "strict", "never")
 
 # A hop to a worker thread and back costs about 0.1 ms, so steps known to be quick stay on the loop.
 QUICK_SECONDS = 0.001
+# While only one session has been running steps, a longer one on the loop holds up nobody.
+_ALONE_QUICK_SECONDS = 0.02
+_ALONE_AFTER_SECONDS = 1.0
 _QUICK_WORK = 500_000
 _QUICK_COPY_BYTES = 1 << 20
 
@@ -41,8 +45,8 @@ class Runnable:
         self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
         # How long each tier took last time.
         self.seconds: dict[Tier, float] = {
-            "interpreter": 0.0 if plan.work <= _QUICK_WORK else QUICK_SECONDS,
-            "compiled": QUICK_SECONDS,
+            "interpreter": 0.0 if plan.work <= _QUICK_WORK else math.inf,
+            "compiled": math.inf,
         }
 
     @cached_property
@@ -55,6 +59,8 @@ class Engine:
         self.memory, self.cache = memory, cache
         self._workers = ThreadPoolExecutor(threads, "step", ignore_float_errors)
         ignore_float_errors()
+        self._last_caller: object = None
+        self._alone_from = 0.0
 
     def in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._workers.submit(work, *arguments))
@@ -88,7 +94,11 @@ class Engine:
 
         tier: Tier = "compiled" if compiled else "interpreter"
         needed = (compiled or plan).peak_bytes
-        is_quick = runnable.seconds[tier] < QUICK_SECONDS
+        if counters is not self._last_caller:
+            self._last_caller, self._alone_from = counters, time.monotonic() + _ALONE_AFTER_SECONDS
+        is_quick = (last := runnable.seconds[tier]) < QUICK_SECONDS or (
+            last < _ALONE_QUICK_SECONDS and time.monotonic() > self._alone_from
+        )
         overwritten = compiled.donated if compiled else plan.patched_in_place
         copies = len(plan.patches)
         claimed = []

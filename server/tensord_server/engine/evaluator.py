@@ -1,5 +1,6 @@
 """The one loop that evaluates a graph. With NumPy it interprets; under `jax.jit` it compiles."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ _FREE_BYTES = 4096
 class Step(NamedTuple):
     result: int
     kernel: Kernel
-    operands: tuple[int, ...]
+    # Picks its operands from the values.
+    operands: Callable[[list[Array]], Sequence[Array]]
     # The values that nothing needs after this step.
     dead: Sequence[int]
 
@@ -29,20 +31,28 @@ class Evaluator:
     ) -> None:
         """`bind` gives each node's kernel and operands. By default, `order` is the graph's."""
         first = len(graph.inputs)
-        self._outputs, self._blanks = graph.outputs, [None] * len(graph.nodes)
+        self._outputs, self._blanks = _picker(graph.outputs), [None] * len(graph.nodes)
         self._steps: list[Step] = []
         needed = set(graph.outputs)
         for value in reversed([*(range(first, len(graph.types)) if order is None else order)]):
             node = graph.nodes[value - first]
             dead = [i for i in node.inputs if i not in needed and graph.sizes[i] > _FREE_BYTES]
             needed.update(node.inputs)
-            self._steps.append(Step(value, *bind(value, node), dead))
+            kernel, operands = bind(value, node)
+            self._steps.append(Step(value, kernel, _picker(operands), dead))
         self._steps.reverse()
 
-    def __call__(self, arguments: Sequence[Array], context: Any = None) -> list[Array]:
+    def __call__(self, arguments: Sequence[Array], context: Any = None) -> Sequence[Array]:
         values = [*arguments, *self._blanks, context]
         for result, kernel, operands, dead in self._steps:
-            values[result] = kernel(*[values[i] for i in operands])
+            values[result] = kernel(*operands(values))
             for i in dead:
                 values[i] = None
-        return [values[i] for i in self._outputs]
+        return self._outputs(values)
+
+
+def _picker(numbers: Sequence[int]) -> Callable[[list[Array]], Sequence[Array]]:
+    if len(numbers) > 1:
+        return operator.itemgetter(*numbers)
+    # For one number itemgetter would give the item rather than a sequence.
+    return operator.itemgetter(slice(numbers[0], numbers[0] + 1 or None) if numbers else slice(0))

@@ -1,5 +1,7 @@
 """The NumPy tier. It starts at once, and wins on the smallest programs."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +29,13 @@ def numpy_evaluator(graph: Graph) -> Evaluator:
 
 
 def _numpy_kernel(node: Node) -> Kernel:
+    """Does now whatever of a kernel's work is the same at every run."""
     kernel = kernel_for(node, np)
     if node.op == "constant":
         array = kernel()
-        return lambda: array
+        return itertools.repeat(array).__next__
+    if node.op == "gather" and len(node.inputs) == 1:
+        return operator.itemgetter(native_index(dict(node.attributes)["key"], ()))
     return kernel
 
 
