@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from commands import ROOT, output_of, run
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from commands import ROOT, output_of, run
 
 import tensord as td
 from servers import PATIENCE_SECONDS, environment, wait_until
