@@ -1,28 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
+# Each worker starts servers of its own, so more than a few only compete.
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 READY := .venv/.ready
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 EXTRAS := --extra server --extra onnx --extra tflite
-GENERATED := client/tensord/v1 server/tensord_server/store/v1
+GENERATED := client/tensord/v1 server/tensord_server/store/v1 server/tensord_server/rpc/inference/v1
+# Only its model is used, so it stays out of the lock, where it would bring PyTorch.
+SILERO_VAD := silero-vad==6.3
 # Programs from conda-forge. Where they are on the PATH already, `make tools` is not needed.
 TOOLS := $(CURDIR)/build/tools
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: serve test test-slow test-grpcurl test-image test-install bench
+.PHONY: serve test test-slow test-grpcurl test-image test-install test-node bench
 .PHONY: lint lint-protos check-protos format protos lock tools
 
 serve: $(READY)
 	$(BIN)/tensord serve $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # These need more than Python: tests/delivery/conftest.py says what.
-test-grpcurl test-image test-install: test-%: $(READY)
+test-grpcurl test-image test-install test-node: test-%: $(READY)
 	$(BIN)/pytest tests/delivery -m $* $(ARGS)
 
 bench: $(READY)
@@ -61,4 +65,5 @@ $(UV):
 
 $(READY): pyproject.toml requirements/dev.txt | $(UV)
 	$(UV) pip install --quiet --python .venv -r requirements/dev.txt -e .
+	$(UV) pip install --quiet --python .venv --no-deps $(SILERO_VAD)
 	touch $@

@@ -75,7 +75,7 @@ def server_process() -> psutil.Process:
 
 
 def measure_patches(client: td.Client, mebibytes: int, updates: int) -> tuple[float, float]:
-    """The mean seconds and bytes written. Enough updates include the rewrites of the whole table."""
+    """The mean seconds and bytes written. Enough updates include rewrites of the whole table."""
     height, rng = mebibytes * MIB // (WIDTH * 4), np.random.default_rng(0)
     rows, patch = noise((TOUCHED, WIDTH), seed=0), td.function(add_rows)
     with client.session("table") as s:

@@ -244,15 +244,18 @@ def test_the_command_lists_unloads_and_loads(server):
 
 def test_only_administrators_load_and_unload(folder, tmp_path):
     (tokens := tmp_path / "tokens").write_text("user a\nboss b admin\n")
-    with Server(tmp_path / "data", models=folder, token_file=tokens) as server:
-        with server.connect(token="user") as user, server.connect(token="boss") as boss:
-            for change in (user.load_model, user.unload_model):
-                with pytest.raises(td.PermissionDeniedError):
-                    change("affine")
-            boss.unload_model("affine")
-            user.publish("mine", td.function(lambda x: x + 1), ROW)
-            with pytest.raises(td.NotFoundError):
-                boss.model("mine")
+    with (
+        Server(tmp_path / "data", models=folder, token_file=tokens) as server,
+        server.connect(token="user") as user,
+        server.connect(token="boss") as boss,
+    ):
+        for change in (user.load_model, user.unload_model):
+            with pytest.raises(td.PermissionDeniedError):
+                change("affine")
+        boss.unload_model("affine")
+        user.publish("mine", td.function(lambda x: x + 1), ROW)
+        with pytest.raises(td.NotFoundError):
+            boss.model("mine")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Steps apply exactly once, whole and in one order, whatever happens to the server or the network."""
+"""Steps apply exactly once, whole and in one order, whatever befalls the server or the network."""
 
 import random
 import threading

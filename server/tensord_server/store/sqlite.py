@@ -47,9 +47,13 @@ def translate(error: Exception) -> Error:
     return UnavailableError(f"the store failed: {type(cause).__name__}: {cause}")
 
 
-def free_bytes(connection: sa.Connection) -> int:
-    pages: int = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
-    return pages * _PAGE_BYTES
+def space(connection: sa.Connection) -> tuple[int, int]:
+    """The bytes that the file has free, and in all."""
+    free, total = (
+        connection.exec_driver_sql(f"PRAGMA {name}").scalar_one() * _PAGE_BYTES
+        for name in ("freelist_count", "page_count")
+    )
+    return free, total
 
 
 def shrink(connection: sa.Connection, size: int) -> None:

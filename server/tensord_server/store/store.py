@@ -27,8 +27,10 @@ _PIECE_BYTES = 8 * CHUNK_BYTES
 # While the disk commits this quickly, small commits skip the hop to the writer's thread.
 _QUICK_SECONDS = 0.001
 _QUICK_RECORD_BYTES = 16 << 10
-# Free pages get reused, so they go back only when nothing has been freed for this long.
+# Free pages get reused and are slow to give back. So that waits for a pause this long in the writing
+# of contents, unless they are most of the file.
 _IDLE_SECONDS = 0.5
+_MOSTLY_FREE = 0.7
 
 _log = logging.getLogger(__name__)
 
@@ -52,11 +54,14 @@ class Store:
         # The contents whose chunks are being written, and the commits that will add them.
         self._staging: dict[int, Outcome] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._tidying = self._loop.call_later(_IDLE_SECONDS, self._tidy)
+        self._wrote_content = False
+        self._tidying: asyncio.TimerHandle | None = None
+        self._tidy_later()
 
     def commit(self, commit: Commit) -> Outcome:
         """Commits of a session land in order. After one that `is_large`, wait before the next."""
         outcome: Outcome = self._loop.create_future()
+        self._wrote_content = self._wrote_content or bool(commit.held)
         if commit.is_large:
             earlier = {self._staging[c.id] for c in commit.held if c.id in self._staging}
             self._staging |= {content.id: outcome for content in commit.held}
@@ -93,8 +98,7 @@ class Store:
         self, batch: list[tuple[Commit, Outcome]], commits: list[Commit]
     ) -> None:
         if await self._call(self._write, commits):
-            self._tidying.cancel()
-            self._tidying = self._loop.call_later(_IDLE_SECONDS, self._tidy)
+            self._tidy_later()
         self._settle(batch)
 
     def _settle(self, batch: list[tuple[Commit, Outcome]]) -> None:
@@ -155,13 +159,22 @@ class Store:
             await self._call(self._writer.stage, content, start, start + _PIECE_BYTES)
         content.is_staged = True
 
-    def _tidy(self) -> None:
-        self._spawn(self.give_back())
+    def _tidy_later(self) -> None:
+        if self._tidying is None:
+            self._wrote_content = False
+            self._tidying = self._loop.call_later(_IDLE_SECONDS, self._tidy)
 
-    async def give_back(self) -> None:
-        """Returns the file's free space to the file system."""
+    def _tidy(self) -> None:
+        self._tidying, is_busy = None, self._wrote_content or bool(self._staging)
+        self._spawn(self.give_back(_MOSTLY_FREE if is_busy else 0))
+        if is_busy:
+            self._tidy_later()
+
+    async def give_back(self, share: float = 0) -> None:
+        """Returns the file's free space to the file system, if it is at least this share."""
         try:
-            if await self._call(self._writer.free_bytes) >= CHUNK_BYTES:
+            free, total = await self._call(self._writer.space)
+            if free >= max(CHUNK_BYTES, share * total):
                 while await self._call(self._writer.shrink, _PIECE_BYTES):
                     pass
         except Exception as error:
@@ -182,7 +195,8 @@ class Store:
     async def close(self) -> None:
         while self._tasks or self._is_flushing:
             await asyncio.sleep(0.01)
-        self._tidying.cancel()
+        if self._tidying is not None:
+            self._tidying.cancel()
         self._writer.close()
         self._engine.dispose()
 

@@ -174,13 +174,13 @@ class Writer:
         for id_ in set(ids) - self.existing(ids):
             self._execute(_DROP_CHUNKS, {"id": id_})
 
-    def free_bytes(self) -> int:
-        return sqlite.free_bytes(self._connection)
+    def space(self) -> tuple[int, int]:
+        return sqlite.space(self._connection)
 
     def shrink(self, size: int) -> bool:
         """Gives back up to `size` bytes, and returns whether more are free."""
         sqlite.shrink(self._connection, size)
-        if self.free_bytes():
+        if self.space()[0]:
             return True
         sqlite.empty_log(self._connection)
         return False
