@@ -2,7 +2,8 @@
 
 from math import e, inf, nan, pi
 
-from tensord.array import constants, nn
+from tensord import fft, linalg
+from tensord.array import constants, nn, random
 from tensord.array.creation import (
     arange,
     asarray,
@@ -10,6 +11,7 @@ from tensord.array.creation import (
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -19,6 +21,7 @@ from tensord.array.creation import (
     triu,
     zeros,
 )
+from tensord.array.einsum import einsum
 from tensord.array.elementwise import (
     abs,
     acos,
@@ -90,12 +93,22 @@ from tensord.array.elementwise import (
     trunc,
     where,
 )
+from tensord.array.inspection import (
+    __array_namespace_info__,
+    broadcast_shapes,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
+)
 from tensord.array.manipulation import (
     broadcast_arrays,
     broadcast_to,
     concat,
     expand_dims,
     flip,
+    meshgrid,
     moveaxis,
     permute_dims,
     reshape,
@@ -118,6 +131,7 @@ from tensord.array.reductions import (
     count_nonzero,
     cumulative_prod,
     cumulative_sum,
+    diff,
     max,
     mean,
     min,
@@ -127,6 +141,17 @@ from tensord.array.reductions import (
     sum,
     var,
 )
+from tensord.array.searching import (
+    isin,
+    nonzero,
+    repeat,
+    searchsorted,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from tensord.array.tensor import API_VERSIONS as _API_VERSIONS
 from tensord.array.tensor import Tensor
 from tensord.array.variants import UNSET, Optional, TensorList, add_n, zeros_like
 from tensord.ir.dtypes import (
@@ -165,11 +190,14 @@ from tensord.remote.client import Client, connect
 from tensord.remote.local import local
 from tensord.remote.model import Model
 from tensord.remote.session import Session
+from tensord.tracing.control import cond, scan, while_loop
 from tensord.tracing.function import Function, function
 from tensord.tracing.future import Future
+from tensord.tracing.gradients import grad, stop_gradient, value_and_grad
 from tensord.tracing.interpreter import Interpreter
 from tensord.tracing.lazy import sync, trace
 
+__array_api_version__ = _API_VERSIONS[-1]
 newaxis = None
 
 __all__ = [
@@ -184,8 +212,8 @@ __all__ = [
     "Graph",
     "Interpreter",
     "InvalidArgumentError",
-    "NotFoundError",
     "Model",
+    "NotFoundError",
     "Optional",
     "PermissionDeniedError",
     "ResourceExhaustedError",
@@ -195,6 +223,8 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "UninitializedVariableError",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -222,12 +252,15 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "complex64",
     "complex128",
     "concat",
+    "cond",
     "conj",
     "connect",
     "constants",
@@ -237,8 +270,10 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -247,29 +282,37 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
+    "finfo",
     "flip",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "function",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
+    "iinfo",
     "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "local",
     "log",
@@ -286,6 +329,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -295,6 +339,7 @@ __all__ = [
     "newaxis",
     "nextafter",
     "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
@@ -304,12 +349,17 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "random",
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
+    "result_type",
     "roll",
     "round",
+    "scan",
+    "searchsorted",
     "sign",
     "signbit",
     "sin",
@@ -320,6 +370,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "string",
     "subtract",
     "sum",
@@ -338,10 +389,16 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
+    "value_and_grad",
     "var",
     "vecdot",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

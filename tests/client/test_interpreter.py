@@ -224,6 +224,15 @@ CASES = {
     **dict.fromkeys(["cumulative_prod", "cumulative_sum", "expand_dims"], ([X], {"axis": 1})),
     **dict.fromkeys(["zero", "one", "epsilon", "nan_value", "min_value", "max_value"], ([], DTYPE)),
     **dict.fromkeys(["min_finite_value", "max_finite_value"], ([], DTYPE)),
+    **dict.fromkeys(["fftfreq", "rfftfreq"], ([], {"n": 4, "d": 0.5})),
+    **dict.fromkeys(["meshgrid", "outer", "searchsorted"], ([X[0], X[1]], {})),
+    **dict.fromkeys(["nonzero", "unique_all", "unique_counts"], ([INTS], {"size": 3})),
+    **dict.fromkeys(["unique_inverse", "unique_values"], ([INTS], {"size": 3})),
+    "cholesky": ([X @ X.T], {}),
+    "cross": ([np.float32([1, 2, 3]), np.float32([0, 1, 5])], {}),
+    "einsum": ([X, X], {"subscripts": "ij,kj"}),
+    "matrix_power": ([X], {"n": 3}),
+    "repeat": ([X], {"repeats": 2}),
     "min_positive_normal_value": ([], DTYPE),
     "arange": ([], {"start": 1, "stop": 4}),
     "astype": ([X], DTYPE),
@@ -282,7 +291,7 @@ def test_every_op_can_be_a_node(session, op):
 
 
 def test_the_ops_are_the_public_functions():
-    public = {name for module in (td, td.nn, td.constants) for name in dir(module)}
+    public = {name for module in (td, td.fft, td.linalg, td.nn, td.constants) for name in dir(module)}
     variants = {"list", "list_append", "list_get", "list_set", "list_stack", "optional"}
     assert FUNCTIONS.keys() - public == {"check_dtype", "constant", *variants}
 

@@ -1,7 +1,9 @@
 """Ops by name, for `Session.run`, the interpreter and the wire."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,17 @@ import numpy as np
 from tensord.array import (
     constants,
     creation,
+    einsum,
     elementwise,
+    fft,
+    linalg,
     manipulation,
     nn,
     products,
     reductions,
+    searching,
     variants,
+    windows,
 )
 from tensord.array.expr import record
 from tensord.array.tensor import Tensor, as_expr
@@ -24,7 +31,19 @@ from tensord.ir.dtypes import NAMES, as_dtype
 from tensord.ir.errors import Error, InvalidArgumentError
 from tensord.ir.rules import RULES
 
-_INTERNAL = {"as_name", "fetch", "fill_like", "flatten", "iota", "to_host", "unflatten", "widened"}
+_INTERNAL = {
+    "from_dlpack",
+    "matrices",
+    "top_places",
+    "as_name",
+    "fetch",
+    "fill_like",
+    "flatten",
+    "iota",
+    "to_host",
+    "unflatten",
+    "widened",
+}
 # These take all their operands as one sequence.
 _VARIADIC = {"add_n", "concat", "stack"}
 
@@ -34,11 +53,15 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         constants,
         creation,
         elementwise,
+        fft,
+        linalg,
         manipulation,
         nn,
         products,
         reductions,
+        searching,
         variants,
+        windows,
     )
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and name[0] != "_" and name not in _INTERNAL
@@ -72,9 +95,15 @@ def _with_operands(function: Callable[..., Tensor], *names: str) -> Callable[...
     return call
 
 
+def _einsum(*operands: Any, subscripts: str | None = None) -> Tensor:
+    """A graph's operands are tensors, so it gives the subscripts as an attribute."""
+    return einsum.einsum(*operands) if subscripts is None else einsum.einsum(subscripts, *operands)
+
+
 FUNCTIONS |= {
     "check_dtype": _check_dtype,
     "constant": _constant,
+    "einsum": _einsum,
     "layer_norm": _with_operands(nn.layer_norm, "weight", "bias"),
     "rms_norm": _with_operands(nn.rms_norm, "weight"),
     "list": lambda *items, dtype=None: variants.TensorList(items, dtype),
@@ -84,6 +113,13 @@ FUNCTIONS |= {
     "list_stack": variants.TensorList.stack,
     "optional": variants.Optional,
 }
+
+
+@functools.cache
+def _positional_only(function: Callable[..., Any]) -> list[str]:
+    """A graph names these too, as it has no other way to give what is not a tensor."""
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
 
 def check_op(op: str) -> None:
@@ -102,7 +138,9 @@ def apply(op: str, operands: Sequence[Value], attributes: Mapping[str, Any]) -> 
             )
         if op in _VARIADIC and not (len(operands) == 1 and isinstance(operands[0], list | tuple)):
             operands = [operands]
-        return FUNCTIONS[op](*operands, **settings)
+        by_position = _positional_only(FUNCTIONS[op])[len(operands) :]
+        given = [settings.pop(name) for name in takewhile(settings.__contains__, by_position)]
+        return FUNCTIONS[op](*operands, *given, **settings)
     except Error:
         raise
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:

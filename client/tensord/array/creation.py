@@ -4,34 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tensord.array import promotion
 from tensord.array.blame import takes_blame
 from tensord.array.elementwise import where
-from tensord.array.expr import HOST, Expr, common_device, record, value
-from tensord.array.tensor import Tensor, TensorLike, as_expr
+from tensord.array.expr import HOST, record
+from tensord.array.tensor import Tensor, TensorLike, as_expr, placed
 from tensord.ir import dtypes
 from tensord.ir.dtypes import as_dtype
 from tensord.ir.errors import InvalidArgumentError
 from tensord.ir.shapes import as_integer, as_shape
-
-
-def _place(expr: Expr, session: Any) -> Tensor:
-    """A tensor of `expr`, which joins `session` if one is given."""
-    if session is None:
-        return Tensor(expr)
-    if not hasattr(session, "_device"):
-        raise InvalidArgumentError(f"a device is a session, not {session!r:.60}")
-    device = common_device([expr], session._device)
-    if expr.device is not HOST:
-        return Tensor(expr)
-    # The expression may be shared with other tensors, which must stay free.
-    if expr.depth:
-        placed = record("reshape", (expr,), (("shape", expr.type.shape),))
-    else:
-        placed = value(expr.type, HOST, expr.data)
-        placed.op = expr.op
-    placed.device = device
-    return Tensor(placed)
 
 
 @takes_blame
@@ -46,16 +29,25 @@ def asarray(
     if copy is False and (converted is not expr or not isinstance(obj, Tensor)):
         raise InvalidArgumentError("this needs a copy, but copy=False")
     if isinstance(obj, Tensor) and converted is expr and not copy and device in (None, obj.device):
-        return obj if device is None or expr.device is not HOST else _place(expr, device)
-    return _place(converted, device)
+        return obj if device is None or expr.device is not HOST else placed(expr, device)
+    return placed(converted, device)
 
 
 @takes_blame
-def astype(x: TensorLike, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor of another library's array in host memory."""
+    if not isinstance(x, Tensor):
+        return asarray(np.from_dlpack(x), device=device, copy=copy)
+    moved = x if device is None or copy is False else x.to_device(device)
+    return asarray(moved, device=device, copy=copy)
+
+
+@takes_blame
+def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """Casts. A float that an integer dtype cannot hold saturates, and NaN becomes 0."""
     source = as_expr(x)
     expr = promotion.astype(source, as_dtype(dtype))
-    return asarray(x, device=device) if not copy and expr is source else _place(expr, device)
+    return asarray(x, device=device) if not copy and expr is source else placed(expr, device)
 
 
 @takes_blame
@@ -63,7 +55,7 @@ def full(
     shape: int | Sequence[int], fill_value: TensorLike, *, dtype: Any = None, device: Any = None
 ) -> Tensor:
     fill = asarray(fill_value, dtype=dtype)._expr
-    return _place(record("broadcast_to", (fill,), (("shape", as_shape(shape)),)), device)
+    return placed(record("broadcast_to", (fill,), (("shape", as_shape(shape)),)), device)
 
 
 @takes_blame
@@ -124,6 +116,7 @@ def iota(size: int) -> Tensor:
 @takes_blame
 def arange(
     start: float,
+    /,
     stop: float | None = None,
     step: float = 1,
     *,
@@ -135,8 +128,10 @@ def arange(
         raise InvalidArgumentError(f"cannot step from {start} to {stop} by {step}")
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
         steps = iota(max(0, -((start - stop) // step)))
-        # Sums wrap, so uint64 values beyond int64 come out right after the cast.
-        start, step = ((n + 2**63) % 2**64 - 2**63 for n in (start, step))
+        if dtype is not None and dtypes.KINDS[as_dtype(dtype)] in "fc":
+            steps = astype(steps, dtypes.float64)
+        else:  # Sums wrap, so uint64 values beyond int64 come out right after the cast.
+            start, step = ((n + 2**63) % 2**64 - 2**63 for n in (start, step))
     else:
         steps = astype(iota(max(0, math.ceil((stop - start) / step))), dtypes.float64)
     values = steps if step == 1 else steps * step
@@ -144,6 +139,8 @@ def arange(
 
 
 def _real(number: Any) -> float:
+    if type(number) is int:
+        return number
     scalar = Tensor(as_expr(number))
     if scalar.ndim or dtypes.KINDS[scalar.dtype] not in "biuf":
         raise InvalidArgumentError(f"expected a real number, not {number!r:.60}")
@@ -154,6 +151,7 @@ def _real(number: Any) -> float:
 def linspace(
     start: complex,
     stop: complex,
+    /,
     num: int,
     *,
     dtype: Any = None,
@@ -176,7 +174,7 @@ def _diagonals(rows: int, columns: int) -> Tensor:
 
 @takes_blame
 def eye(
-    n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: Any = None, device: Any = None
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: Any = None
 ) -> Tensor:
     on_diagonal = _diagonals(n_rows, n_rows if n_cols is None else n_cols) == k
     return astype(on_diagonal, _number_dtype("eye", dtype), device=device)
@@ -184,17 +182,17 @@ def eye(
 
 @takes_blame
 def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:
-    x = _matrices(x)
+    x = matrices(x)
     return where(_diagonals(*x.shape[-2:]) <= k, x, False)
 
 
 @takes_blame
 def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
-    x = _matrices(x)
+    x = matrices(x)
     return where(_diagonals(*x.shape[-2:]) >= k, x, False)
 
 
-def _matrices(x: TensorLike) -> Tensor:
+def matrices(x: TensorLike) -> Tensor:
     tensor = asarray(x)
     if tensor.ndim < 2:
         raise InvalidArgumentError(f"needs rank 2 or more, not {tensor._expr.type}")

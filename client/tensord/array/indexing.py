@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensord.array import masks
 from tensord.array.blame import blame
 from tensord.array.expr import Expr, record
 from tensord.array.host import from_host, literal
@@ -26,6 +27,12 @@ class Selection(NamedTuple):
 
 def gather(x: Expr, parts: tuple[Any, ...]) -> Expr:
     try:
+        if len(parts) == 1 and isinstance(mask := parts[0], Expr) and _is_mask(mask):
+            # Merging the mask's axes saves an index for each.
+            _check_mask(mask, x.type.shape, 0)
+            if mask.type.size and mask.data is None:
+                x = _reshaped(x, (mask.type.size, *x.type.shape[len(mask.type.shape) :]))
+                parts = (_reshaped(mask, (mask.type.size,)),)
         key, indices, shape = _select(x.type.shape, parts)
         return record("gather", (_reshaped(x, shape), *indices), (("key", key),))
     except InvalidArgumentError as error:
@@ -42,7 +49,7 @@ def scatter(x: Expr, parts: tuple[Any, ...], updates: Operand, mode: str) -> Exp
 def _scatter(x: Expr, parts: tuple[Any, ...], values: Expr, mode: str) -> Expr:
     if len(parts) == 1 and isinstance(mask := parts[0], Expr) and _is_mask(mask):
         rest = len(x.type.shape) - len(mask.type.shape)
-        if len(values.type.shape) <= rest:
+        if len(values.type.shape) <= rest and mask.type.size:
             # One value for every selected place: the count isn't needed, so this stays lazy.
             _check_mask(mask, x.type.shape, 0)
             mask = _reshaped(mask, mask.type.shape + (1,) * rest)
@@ -74,7 +81,9 @@ def _select(shape: Shape, parts: tuple[Any, ...]) -> Selection:
             index = _index_operand(part)
             if _is_mask(index) and not index.type.shape:
                 flags.append(len(key))
-                index = from_host(_fetch(index)[None])
+                index = (
+                    _reshaped(index, (1,)) if index.data is None else from_host(index.data[None])
+                )
             operands.append((len(key), index))
             key += [OPERAND] * (len(index.type.shape) if _is_mask(index) else 1)
     axes = first_axes(tuple(key), len(shape) + len(flags))
@@ -85,7 +94,7 @@ def _select(shape: Shape, parts: tuple[Any, ...]) -> Selection:
         axis = axes[position]
         if _is_mask(index):
             _check_mask(index, shape, axis)
-            indices += map(from_host, np.nonzero(_fetch(index)))
+            indices += _selected_places(index)
         else:
             _check_known_scalar(index, axis, shape[axis])
             indices.append(astype(index, index.type.dtype))
@@ -115,12 +124,20 @@ def _is_mask(index: Expr) -> bool:
     return index.type.dtype == dtypes.bool_
 
 
-def _fetch(mask: Expr) -> dtypes.HostArray:
-    return mask.data if mask.data is not None else mask.device.fetch([mask])[0]
+def _selected_places(mask: Expr) -> list[Expr]:
+    if mask.data is not None:
+        return [from_host(places) for places in np.nonzero(mask.data)]
+    flat = _reshaped(mask, (mask.type.size,))
+    return masks.unravel(masks.true_places(flat, masks.total(flat)), mask.type.shape)
 
 
 def _check_mask(mask: Expr, shape: Shape, axis: int) -> None:
-    if mask.type.shape != shape[axis : axis + len(mask.type.shape)]:
+    sizes = mask.type.shape
+    covered = shape[axis : axis + len(sizes)]
+    # An empty axis of a mask fits any, and selects nothing.
+    if len(covered) != len(sizes) or any(
+        n not in (0, m) for n, m in zip(sizes, covered, strict=True)
+    ):
         raise OutOfBoundsError(f"the mask {mask.type} does not fit {list(shape)} at axis {axis}")
 
 

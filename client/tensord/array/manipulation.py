@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from tensord.array import promotion
 from tensord.array.blame import takes_blame
@@ -11,6 +12,7 @@ from tensord.array.tensor import Tensor, TensorLike, as_expr, operand
 from tensord.ir import dtypes
 from tensord.ir.errors import InvalidArgumentError, ResourceExhaustedError
 from tensord.ir.shapes import Axes, as_shape, broadcast, normalize_axes, normalize_axis
+from tensord.ir.types import MAX_RANK
 
 _ALL = slice(None)
 # Each piece is a node of its own.
@@ -44,15 +46,34 @@ def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
 
 
 @takes_blame
+def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """Each vector along an axis of its own. With "xy" the first two trade axes."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f"indexing is 'xy' or 'ij', not {indexing!r:.60}")
+    if len(arrays) > MAX_RANK:
+        raise InvalidArgumentError(f"rank {len(arrays)} is above the limit of {MAX_RANK}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    lines = [
+        reshape(x, [x.size] + [1] * (len(axes) - axis - 1))
+        for x, axis in zip(map(asarray, arrays), axes, strict=True)
+    ]
+    return broadcast_arrays(*lines)
+
+
+@takes_blame
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     expr = as_expr(x)
     order = normalize_axes(axes, len(expr.type.shape))
+    if order == tuple(range(len(expr.type.shape))):
+        return Tensor(expr)
     return Tensor(record("permute_dims", (expr,), (("axes", order),)))
 
 
 @takes_blame
 def moveaxis(
-    x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int]
+    x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /
 ) -> Tensor:
     x = asarray(x)
     sources, targets = normalize_axes(source, x.ndim), normalize_axes(destination, x.ndim)
@@ -136,7 +157,7 @@ def roll(x: TensorLike, /, shift: int | Sequence[int], *, axis: Axes = None) -> 
 
 
 @takes_blame
-def tile(x: TensorLike, repetitions: Sequence[int]) -> Tensor:
+def tile(x: TensorLike, repetitions: Sequence[int], /) -> Tensor:
     x, counts = asarray(x), as_shape(repetitions)
     rank = max(x.ndim, len(counts))
     sizes, counts = ((1,) * (rank - len(shape)) + shape for shape in (x.shape, counts))

@@ -16,16 +16,20 @@ from tensord.array.expr import record
 from tensord.array.manipulation import broadcast_to, reshape, take_along_axis
 from tensord.array.reductions import widened
 from tensord.array.tensor import Tensor, TensorLike, as_expr
+from tensord.array.windows import avg_pool, conv, max_pool
 from tensord.ir import dtypes
 from tensord.ir.errors import InvalidArgumentError
 from tensord.ir.shapes import Axes, as_integer, as_shape, normalize_axis
 
 __all__ = [
     "attention",
+    "avg_pool",
+    "conv",
     "gelu",
     "layer_norm",
     "log_softmax",
     "logsumexp",
+    "max_pool",
     "one_hot",
     "relu",
     "rms_norm",
@@ -96,7 +100,8 @@ def _peak(x: Tensor, axis: Axes) -> Tensor:
     """What to subtract so that `exp` cannot overflow."""
     if x.size == 0:
         return reductions.sum(x, axis=axis, keepdims=True)
-    peak = reductions.max(x, axis=axis, keepdims=True)
+    # It cancels out, so a gradient needn't follow it.
+    peak = reductions.max(Tensor(record("stop_gradient", (x._expr,))), axis=axis, keepdims=True)
     return ew.where(ew.isfinite(peak), peak, 0)
 
 
@@ -196,8 +201,7 @@ def top_k(
     axis = normalize_axis(axis, x.ndim)
     if not 0 <= as_integer(k) <= x.shape[axis]:
         raise InvalidArgumentError(f"cannot take {k} from axis {axis} of {x._expr.type}")
-    order = reductions.argsort(x, axis=axis, descending=largest)
-    indices = order[(*[slice(None)] * axis, slice(k))]
+    indices = reductions.top_places(x, k, axis, largest)
     return take_along_axis(x, indices, axis=axis), indices
 
 

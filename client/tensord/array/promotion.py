@@ -61,9 +61,13 @@ def cast(x: Operand, dtype: DType) -> Expr:
     if x.weak and KINDS[dtype] in "iu" and KINDS[x.type.dtype] in "iu":
         low, high = dtypes.integer_range(dtype)
         message = f"{{}} is out of range for {NAMES[dtype]}"
-        bounds = (("high", min(high, 2**63 - 1)), ("low", low), ("message", message))
-        x = record("check_range", (x,), bounds)
+        x = check_range(x, low, min(high, 2**63 - 1), message)
     return astype(x, dtype)
+
+
+def check_range(x: Expr, low: int, high: int, message: str) -> Expr:
+    """`x`, unless an element is out of range: that fails the step, and fills the message's `{}`."""
+    return record("check_range", (x,), (("high", high), ("low", low), ("message", message)))
 
 
 def saturate(x: Operand, dtype: DType) -> Expr:

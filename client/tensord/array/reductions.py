@@ -1,20 +1,22 @@
 """Statistics, searching and sorting along axes."""
 
-import builtins
 import math
 from typing import Any
 
 from tensord.array import promotion
 from tensord.array.blame import takes_blame
 from tensord.array.creation import asarray, astype, full
-from tensord.array.elementwise import conj, real, sqrt
+from tensord.array.elementwise import conj, positive, real, sqrt
 from tensord.array.expr import record
-from tensord.array.manipulation import concat, flip, reshape
+from tensord.array.manipulation import broadcast_to, concat, flip, moveaxis, reshape
 from tensord.array.tensor import Tensor, TensorLike, as_expr
 from tensord.ir import dtypes
 from tensord.ir.dtypes import KINDS, DType, accumulator, as_dtype
-from tensord.ir.errors import InvalidArgumentError
-from tensord.ir.shapes import Axes, normalize_axes, normalize_axis
+from tensord.ir.errors import InvalidArgumentError, ResourceExhaustedError
+from tensord.ir.shapes import Axes, as_integer, normalize_axes, normalize_axis
+
+# Each order is nodes of its own.
+_MAX_DIFFERENCES = 1024
 
 
 def _reduce(op: str, x: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
@@ -99,7 +101,8 @@ def var(
     wide, dtype = widened(x)
     deviation = wide - mean(wide, axis=axis, keepdims=True)
     total = sum(real(deviation * conj(deviation)), axis=axis, keepdims=keepdims)
-    return astype(total / builtins.max(_count(wide, axis) - correction, 0), dtypes.real_part(dtype))
+    freedom = _count(wide, axis) - correction
+    return astype(total / (freedom if freedom > 0 else math.nan), dtypes.real_part(dtype))
 
 
 @takes_blame
@@ -160,6 +163,41 @@ def cumulative_prod(
 
 
 @takes_blame
+def diff(
+    x: TensorLike,
+    /,
+    *,
+    axis: int = -1,
+    n: int = 1,
+    prepend: TensorLike = None,
+    append: TensorLike = None,
+) -> Tensor:
+    """The differences of neighbours, taken `n` times. For bools, whether they differ."""
+    x = asarray(x)
+    axis = normalize_axis(axis, x.ndim)
+    if as_integer(n) < 0:
+        raise InvalidArgumentError(f"n cannot be {n}")
+    if prepend is not None or append is not None:
+        x = concat([*_edge(prepend, x, axis), x, *_edge(append, x, axis)], axis=axis)
+    before = [slice(None)] * axis
+    if n >= x.shape[axis]:
+        return positive(x[(*before, slice(0))])
+    if n > _MAX_DIFFERENCES:
+        raise ResourceExhaustedError(f"diff: n={n} is above the limit of {_MAX_DIFFERENCES}")
+    for _ in range(n):
+        later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
+        x = later != earlier if x.dtype == dtypes.bool_ else later - earlier
+    return positive(x)
+
+
+def _edge(values: TensorLike, x: Tensor, axis: int) -> list[Tensor]:
+    if values is None:
+        return []
+    edge = Tensor(as_expr(values, x.dtype))
+    return [edge if edge.ndim else broadcast_to(edge, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))]
+
+
+@takes_blame
 def sort(
     x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
@@ -178,3 +216,10 @@ def argsort(
         backwards = flip(argsort(flip(x, axis=axis), axis=axis), axis=axis)
         return (backwards.shape[axis] - 1) - backwards
     return _along("argsort", asarray(x), axis)
+
+
+def top_places(x: Tensor, k: int, axis: int, largest: bool) -> Tensor:
+    """The first `k` of `argsort`, without sorting the rest."""
+    attributes = ("k", as_integer(k)), ("largest", bool(largest))
+    places = record("top_places", (moveaxis(x, axis, -1)._expr,), attributes)
+    return moveaxis(Tensor(places), -1, axis)

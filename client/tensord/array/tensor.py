@@ -9,7 +9,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensord.array import indexing
-from tensord.array.expr import CURRENT, EMBEDDED, HOST, READ, VALUE, Expr, record, value
+from tensord.array.expr import (
+    CURRENT,
+    EMBEDDED,
+    HOST,
+    READ,
+    VALUE,
+    Expr,
+    common_device,
+    record,
+    value,
+)
 from tensord.array.host import from_host
 from tensord.array.promotion import Operand, binary, cast_into, elementwise, matmul, stack
 from tensord.ir.dtypes import DEFAULTS, KINDS, DType, HostArray
@@ -19,6 +29,10 @@ from tensord.ir.types import Name, Shape
 # A tensor, or whatever makes one: an array, a number, or lists of them.
 TensorLike: TypeAlias = Any
 _Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+
+# The newest is implemented, and serves code written for the others.
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_DLPACK_HOST = (1, 0)
 
 
 def _operators(op: str) -> tuple[_Operator, _Operator, _Operator]:
@@ -108,7 +122,19 @@ class Tensor:
         return format(self.item(), spec) if spec else repr(self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise InvalidArgumentError(
+                f"the Array API version is one of {', '.join(API_VERSIONS)}, not {api_version!r}"
+            )
         return __import__("tensord")
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> "Tensor":
+        """The same value in another session. It travels through this process."""
+        if stream is not None:
+            raise InvalidArgumentError("to_device: a session has no streams")
+        if self._expr.device is HOST:
+            return placed(self._expr, device)
+        return self if device is self.device else placed(from_host(self.numpy()), device)
 
     # Fetching
 
@@ -135,6 +161,21 @@ class Tensor:
         if copy is False:
             raise InvalidArgumentError("a tensor's value cannot be fetched without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Exports the fetched value. Whatever `copy` says, writes to it never reach the tensor."""
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_HOST
 
     def __await__(self) -> Generator[Any, None, HostArray]:
         if self._expr.data is not None:
@@ -198,7 +239,7 @@ class Tensor:
     def __iter__(self) -> "Iterator[Tensor]":
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: Any) -> "Tensor":
+    def __getitem__(self, key: Any, /) -> "Tensor":
         return Tensor(indexing.gather(self._expr, _parts(key)), self._variable)
 
     def __setitem__(self, key: Any, updates: TensorLike) -> None:
@@ -307,6 +348,25 @@ class At:
 
     def max(self, updates: TensorLike) -> Tensor:
         return self._apply("max", updates)
+
+
+def placed(expr: Expr, session: Any) -> Tensor:
+    """A tensor of `expr`, which joins `session` if one is given."""
+    if session is None:
+        return Tensor(expr)
+    if not hasattr(session, "_device"):
+        raise InvalidArgumentError(f"a device is a session, not {session!r:.60}")
+    device = common_device([expr], session._device)
+    if expr.device is not HOST:
+        return Tensor(expr)
+    # The expression may be shared with other tensors, which must stay free.
+    if expr.depth:
+        own = record("reshape", (expr,), (("shape", expr.type.shape),))
+    else:
+        own = value(expr.type, HOST, expr.data)
+        own.op = expr.op
+    own.device = device
+    return Tensor(own)
 
 
 def operand(x: TensorLike) -> Operand:

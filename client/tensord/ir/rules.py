@@ -15,20 +15,26 @@ from tensord.ir.constant import Constant
 from tensord.ir.dtypes import KINDS, NAMES, as_dtype
 from tensord.ir.elementwise import ELEMENTWISE
 from tensord.ir.errors import Error, InvalidArgumentError
+from tensord.ir.fourier import fourier_rule
 from tensord.ir.indexing import Key, selected_shape
+from tensord.ir.learning import LEARNING_RULES
+from tensord.ir.linalg import LINALG_RULES
+from tensord.ir.nested import NESTED_RULES
+from tensord.ir.searching import SEARCHING_RULES
 from tensord.ir.shapes import broadcast, normalize_axes
-from tensord.ir.types import Shape, TensorType, checked_shape
+from tensord.ir.types import Shape, TensorType, TupleType, checked_shape
 
 NUMBERS = "biufc"
 SCATTER_KINDS = {"set": "biufcs", "add": NUMBERS, "multiply": NUMBERS, "min": "biuf", "max": "biuf"}
+# Constants and bodies are rarely equal and can be large.
+_UNMEMOIZED = frozenset(["constant", *NESTED_RULES])
 
 
 def infer(
     op: str, operands: tuple[TensorType, ...], attributes: tuple[tuple[str, Any], ...]
 ) -> TensorType:
     """The type of a node's result. Raises an error that names the op if the node is bad."""
-    # Constants are rarely equal and can be large, so they stay out of the memo.
-    return (_infer if op == "constant" else _infer_memoized)(op, operands, attributes)
+    return (_infer if op in _UNMEMOIZED else _infer_memoized)(op, operands, attributes)
 
 
 def _infer(
@@ -37,6 +43,8 @@ def _infer(
     if op not in RULES:
         raise InvalidArgumentError(f"unknown op {op!r:.60}")
     try:
+        if op != "item" and TupleType in map(type, operands):
+            raise InvalidArgumentError("cannot take a tuple; pick an item first")
         result = RULES[op](*operands, **dict(attributes))
         checked_shape(result.shape)
     except Error as error:
@@ -215,4 +223,9 @@ RULES: dict[str, Callable[..., TensorType]] = {
     "sort": _sort,
     "argsort": _argsort,
     "matmul": _matmul,
+    "fourier": fourier_rule,
+    **LEARNING_RULES,
+    **LINALG_RULES,
+    **NESTED_RULES,
+    **SEARCHING_RULES,
 }

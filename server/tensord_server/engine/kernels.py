@@ -20,6 +20,9 @@ from tensord.ir.errors import OutOfBoundsError
 from tensord.ir.graph import Node
 from tensord.ir.indexing import Key, native_index, selected_shape
 from tensord.ir.types import Shape, TensorType
+from tensord_server.engine.learning_kernels import LEARNING_KERNELS, conv
+from tensord_server.engine.linalg_kernels import LINALG_KERNELS
+from tensord_server.engine.searching_kernels import SEARCHING_KERNELS
 
 Array: TypeAlias = Any
 Kernel: TypeAlias = Callable[..., Array]
@@ -294,6 +297,12 @@ def _cumulative_sum(xp: ModuleType, x: Array, *, axis: int) -> Array:
     return xp.cumsum(x, axis=axis, dtype=_wider(xp, x, x.shape[axis])).astype(x.dtype)
 
 
+def _fourier(
+    xp: ModuleType, x: Array, *, axes: Shape, kind: str, lengths: Shape, norm: str
+) -> Array:
+    return getattr(xp.fft, kind)(x, lengths, axes, norm)
+
+
 def _extreme(name: str) -> Kernel:
     def kernel(xp: ModuleType, x: Array, **where: Any) -> Array:
         result = getattr(x, name)(**where)
@@ -336,7 +345,12 @@ KERNELS: dict[str, Kernel] = {
     "argmin": _in_float32(lambda xp, x, *, axis: x.argmin(axis)),
     "cumulative_sum": _in_float32(_cumulative_sum),
     "cumulative_prod": _in_float32(lambda xp, x, *, axis: xp.cumprod(x, axis, x.dtype)),
-    "sort": _in_float32(lambda xp, x, *, axis: xp.sort(x, axis=axis, stable=True)),
     "argsort": _in_float32(lambda xp, x, *, axis: xp.argsort(x, axis=axis, stable=True)),
     "matmul": _in_float32(lambda xp, a, b: a @ b),
+    "fourier": _fourier,
+    "conv": _in_float32(conv),
+    "item": lambda xp, results, *, index: results[index],
+    **LEARNING_KERNELS,
+    **LINALG_KERNELS,
+    **{op: _in_float32(kernel) for op, kernel in SEARCHING_KERNELS.items()},
 }
