@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError
 from tensord.wire.framing import MAX_MESSAGE_BYTES
@@ -21,6 +21,8 @@ from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Memory
 from tensord_server.rpc.auth import Tokens
+from tensord_server.rpc.inference.reflection import pool_with
+from tensord_server.rpc.inference.service import PUBLIC_NAME, Inference
 from tensord_server.rpc.probes import Probes
 from tensord_server.rpc.runtime import Runtime
 from tensord_server.rpc.unary import SERVICE
@@ -98,11 +100,15 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
     await library.load_all()
     runtime = Runtime(registry, engine, library, tokens)
     runtime.add_to(server)
+    inference = Inference(registry, library, engine.memory, tokens)
+    inference.add_to(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     await checks.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
-    names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    names = [SERVICE.full_name, PUBLIC_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    files = SERVICE.file, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR
+    pool = pool_with(*(file.serialized_pb for file in files))
+    reflection.enable_server_reflection(names, server, pool)
 
     await server.start()
     probes.is_ready = True
@@ -112,6 +118,7 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
         probes.is_ready = False
         await checks.enter_graceful_shutdown()
         runtime.drain()
+        inference.drain()
         await server.stop(_DRAIN_SECONDS)
         await asyncio.to_thread(engine.close)
         await store.close()

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, as a translation to models and sessions."""
