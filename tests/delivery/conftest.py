@@ -9,6 +9,7 @@ ON_REQUEST = {
     "grpcurl": "needs grpcurl",
     "image": "needs root, buildah and debootstrap",
     "install": "needs git, and downloads packages",
+    "node": "needs node and npm, and downloads packages",
 }
 
 
