@@ -6,22 +6,29 @@ import queue
 import shutil
 import sysconfig
 import tempfile
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tritonclient.grpc as triton
 
-from benchmarks.contenders import Call, free_port, running
+from benchmarks.contenders import Call, free_port, inference_client, running
+from benchmarks.networks import Load
 from benchmarks.workloads import WORKLOADS
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 HOME = PACKAGES / "pytriton/tritonserver"
 STUB = HOME / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
 MODEL = Path(__file__).with_name("triton_model.py")
+NETWORK = Path(__file__).with_name("triton_network.py")
+PORT = free_port()
+ADDRESS = f"127.0.0.1:{PORT}"
+TYPES = {"float32": "TYPE_FP32", "int64": "TYPE_INT64"}
+# A batch goes as soon as it is full, and a round fills it, so this only bounds the wait.
+MAX_DELAY_MICROSECONDS = 100_000
 
 
 @contextmanager
@@ -34,7 +41,6 @@ def serve() -> Iterator[triton.InferenceServerClient]:
         # The stub ignores PYTHONPATH: it takes its packages from the first Python on PATH.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
     }
-    port = free_port()
     with tempfile.TemporaryDirectory() as repository:
         command = [
             HOME / "bin/tritonserver",
@@ -42,18 +48,15 @@ def serve() -> Iterator[triton.InferenceServerClient]:
             f"--model-repository={repository}",
             "--model-control-mode=explicit",
             "--grpc-address=127.0.0.1",
-            f"--grpc-port={port}",
+            f"--grpc-port={PORT}",
             "--allow-http=false",
             "--allow-metrics=false",
         ]
         with (
             running(command, env) as server,
-            triton.InferenceServerClient(f"127.0.0.1:{port}") as client,
+            triton.InferenceServerClient(ADDRESS) as client,
         ):
-            while not _is_ready(client):
-                if server.poll() is not None:
-                    raise RuntimeError(f"tritonserver exited with status {server.returncode}")
-                time.sleep(0.1)
+            inference_client.wait_until_ready(client, server)
             yield client
 
 
@@ -82,6 +85,56 @@ def stream(client: triton.InferenceServerClient, workload: str) -> Iterator[Call
 
 
 @contextmanager
+def network(
+    client: triton.InferenceServerClient, streamed: bool, waits: bool, **fields: Any
+) -> Iterator[Call]:
+    """With `waits`, its batcher holds requests until it has one from every caller."""
+    load, model = Load(**fields), uuid.uuid4().hex
+    files = {"file:1/model.py": NETWORK.read_bytes()}
+    client.load_model(model, config=json.dumps(_config(load, waits)), files=files)
+    try:
+        with inference_client.sending(
+            ADDRESS,
+            model,
+            load.rounds(),
+            load.output,
+            streamed=streamed,
+            in_sequences=load.is_stateful,
+        ) as call:
+            yield call
+    finally:
+        client.unload_model(model)
+
+
+def _config(load: Load, waits: bool) -> dict[str, Any]:
+    batcher = {"max_queue_delay_microseconds": MAX_DELAY_MICROSECONDS if waits else 0}
+    scheduler: dict[str, Any] = {"dynamic_batching": batcher}
+    if load.is_stateful:
+        oldest = {"max_candidate_sequences": load.callers, **batcher}
+        scheduler = {
+            "sequence_batching": {"oldest": oldest, "max_sequence_idle_microseconds": 10**8}
+        }
+    return {
+        "backend": "python",
+        "max_batch_size": load.callers,
+        "input": [
+            {"name": name, "data_type": TYPES[x.dtype.name], "dims": x.shape[1:]}
+            for name, x in load.batches()[0].items()
+        ],
+        "output": [
+            {
+                "name": load.output,
+                "data_type": "TYPE_FP32",
+                "dims": [1] if load.is_stateful else [-1, -1],
+            }
+        ],
+        "instance_group": [{"kind": "KIND_CPU", "count": 1}],
+        "parameters": {"model": {"string_value": load.model}, "file": {"string_value": load.file}},
+        **scheduler,
+    }
+
+
+@contextmanager
 def _loaded(
     client: triton.InferenceServerClient, workload: str
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -105,9 +158,3 @@ def _loaded(
 
 def _inputs(x: np.ndarray) -> list[triton.InferInput]:
     return [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
-
-
-def _is_ready(client: triton.InferenceServerClient) -> bool:
-    with suppress(triton.InferenceServerException):
-        return client.is_server_ready()
-    return False

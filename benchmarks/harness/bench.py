@@ -54,14 +54,14 @@ class Bench:
         self._running.close()
 
     def time(
-        self, cases: Mapping[str, Case], expected: Sequence[np.ndarray] = ()
+        self, cases: Mapping[str, Case], expected: Sequence[np.ndarray] = (), atol: float = 1e-7
     ) -> dict[str, float]:
         """Each case's median seconds a call, once its first outputs have matched `expected`."""
         workers = {label: self._worker(case.contender) for label, case in cases.items()}
         for label, worker in workers.items():
             case = cases[label]
             worker.ask("open", label=label, setup=case.setup, arguments=case.arguments)
-            _check(label, worker.ask("outputs", label=label, steps=len(expected)), expected)
+            _check(label, worker.ask("outputs", label=label, steps=len(expected)), expected, atol)
             worker.ask("time", label=label, **self._warm_up)
         medians = self._take_turns(workers)
         for worker in set(workers.values()):
@@ -101,9 +101,9 @@ def _address(function: Callable[..., Any]) -> str:
     return f"{function.__module__}:{function.__qualname__}"
 
 
-def _check(label: str, outputs: Sequence[Any], expected: Sequence[np.ndarray]) -> None:
+def _check(label: str, outputs: Sequence[Any], expected: Sequence[np.ndarray], atol: float) -> None:
     for step, (got, wanted) in enumerate(zip(outputs, expected, strict=True), start=1):
         # Compare flat, since Triton has no scalars.
         got, wanted = np.ravel(got), np.ravel(wanted)
-        if got.size != wanted.size or not np.allclose(got, wanted, rtol=1e-5, atol=1e-7):
+        if got.size != wanted.size or not np.allclose(got, wanted, rtol=1e-5, atol=atol):
             raise WorkerError(f"{label} is wrong at step {step}:\n{got}\nNumPy gives:\n{wanted}")
