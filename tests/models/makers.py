@@ -6,8 +6,12 @@ makers.affine(tmp_path / "double.onnx", scale=2)
 
 from pathlib import Path
 
+import jax
+import jax.export
+import numpy as np
 import onnx.parser
 
+_DIMENSIONS = jax.export.SymbolicScope()
 ACCUMULATOR_STATE = """
 [state.total]
 output = "next_total"
@@ -106,3 +110,27 @@ def decoder(path: Path, manifest: str | None = None) -> Path:
             y = ReduceSum<keepdims = 0>("present.0.key")
         }"""
     return onnx_model(path, graph, manifest)
+
+
+def spec(shape: str, dtype: object = np.float32) -> jax.ShapeDtypeStruct:
+    """An argument to export for, with a shape such as "n, 3"."""
+    return jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=_DIMENSIONS), dtype)
+
+
+def exported(path: Path, function, *specs, manifest: str | None = None, **keywords) -> Path:
+    """A `jax.export` artifact of a function, for arguments that are trees of `spec`s."""
+    with jax.enable_x64(True):
+        artifact = jax.export.export(jax.jit(function), platforms=["cpu"])(*specs, **keywords)
+    return write(path, bytes(artifact.serialize()), manifest)
+
+
+def jax_accumulator(path: Path, *, batch: bool = True) -> Path:
+    """The accumulator, exported from JAX."""
+    axes = batching("x", "total", "y", "next_total") if batch else ""
+    return exported(
+        path,
+        lambda x, total: {"y": total + x, "next_total": total + x},
+        x=spec("n, 3"),
+        total=spec("n, 3"),
+        manifest=ACCUMULATOR_STATE + axes,
+    )

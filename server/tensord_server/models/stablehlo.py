@@ -61,7 +61,7 @@ class StableHloNetwork(Network):
             raise InvalidArgumentError(str(error).partition(" Please see ")[0]) from None
 
 
-def _compile(exported: jax.export.Exported, *shapes: Shape) -> jax.stages.Compiled:
+def _compile(exported: Any, *shapes: Shape) -> jax.stages.Compiled:
     # JAX keeps its own caches by function, so with a new one they go when the executable goes.
     def flat(*leaves: jax.Array) -> list[Any]:
         arguments, keywords = exported.in_tree.unflatten(leaves)

@@ -4,9 +4,9 @@ import copy
 import itertools
 import re
 import threading
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -20,12 +20,34 @@ from tensord.ir.types import TensorType
 from tensord_server.models.network import Arrays, Network, State
 from tensord_server.models.tflite_file import Flatbuffer, Variable, integers, text
 
-# One signature of one interpreter. It serves one thread at a time.
-_Runner: TypeAlias = Callable[..., dict[str, Any]]
-
 _TYPE_NAMES = {
     code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()
 }
+
+
+class _Runner:
+    """One signature on an interpreter of its own. It serves one thread at a time."""
+
+    def __init__(self, content: bytes, key: str, subgraph: int, **options: Any) -> None:
+        self._interpreter = Interpreter(model_content=content, **options)
+        self._signature = self._interpreter.get_signature_runner(key)
+        self._subgraph = subgraph
+
+    def __call__(self, inputs: Arrays) -> dict[str, HostArray]:
+        try:
+            results = self._signature(**inputs)
+        except (ValueError, RuntimeError) as error:
+            # The run succeeded, but LiteRT can't return a tensor that has no elements.
+            if str(error) != "Invalid tensor size.":
+                raise InvalidArgumentError(_cause(error)) from None
+            details = self._signature.get_output_details()
+            results = {name: self._read(tensor) for name, tensor in details.items()}
+        return {name: _as_array(result) for name, result in results.items()}
+
+    def _read(self, tensor: dict[str, Any]) -> Any:
+        if 0 in tensor["shape"]:
+            return np.empty(tensor["shape"], dtypes.as_dtype(tensor["dtype"]))
+        return self._interpreter.get_tensor(tensor["index"], self._subgraph)
 
 
 class TfliteNetwork(Network):
@@ -48,13 +70,13 @@ class TfliteNetwork(Network):
         if self.hidden_state:
             with self._lock:
                 self._idle = self._idle or [self._new_runner()]
-                return self._invoke(self._idle[0], inputs)
+                return self._idle[0](inputs)
         try:
             runner = self._idle.pop()
         except IndexError:
             runner = self._new_runner()
         # One that fails is dropped, since it may be left half resized.
-        outputs = self._invoke(runner, inputs)
+        outputs = runner(inputs)
         self._idle.append(runner)
         return outputs
 
@@ -68,7 +90,7 @@ class TfliteNetwork(Network):
 
     def _prepare(self, file: Flatbuffer, key: str | None) -> None:
         signature = _choose(file.signatures, key)
-        index = signature.subgraphIndex if signature else 0
+        index = self._index = signature.subgraphIndex if signature else 0
         subgraph = file.subgraphs[index]
         self.hidden_state = file.hidden_state(index)
         variables = {} if self.hidden_state else file.lift(index)
@@ -104,16 +126,7 @@ class TfliteNetwork(Network):
                 raise
 
     def _new_runner(self) -> _Runner:
-        interpreter = Interpreter(model_content=self._content, num_threads=self._threads)
-        runner: _Runner = interpreter.get_signature_runner(self._key)
-        return runner
-
-    def _invoke(self, runner: _Runner, inputs: Arrays) -> dict[str, HostArray]:
-        try:
-            results = runner(**inputs)
-        except (ValueError, RuntimeError) as error:
-            raise InvalidArgumentError(_cause(error)) from None
-        return {port.name: np.asarray(results[port.name], port.dtype) for port in self.outputs}
+        return _Runner(self._content, self._key, self._index, num_threads=self._threads)
 
 
 def _choose(signatures: list[Any], key: str | None) -> Any:
@@ -128,31 +141,30 @@ def _choose(signatures: list[Any], key: str | None) -> Any:
     return by_key[key]
 
 
-def _initial_values(content: bytes, index: int) -> dict[Variable, Any]:
+def _initial_values(content: bytes, index: int) -> dict[Variable, HostArray]:
     """What a subgraph's initializers assign, found by lifting and running them too."""
-    values = {}
+    values: dict[Variable, HostArray] = {}
     for initializer in Flatbuffer(content).initializers(index):
         file = Flatbuffer(content)
         variables = file.lift(initializer)
         outputs = {str(last): last for _, last in variables.values()}
         key = file.expose(initializer, {}, outputs)
-        interpreter = Interpreter(
-            model_content=file.to_bytes(),
-            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        # A delegate would prepare every other subgraph too.
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        results = _Runner(file.to_bytes(), key, initializer, experimental_op_resolver_type=plain)(
+            {}
         )
-        results = interpreter.get_signature_runner(key)()
         values |= {variable: results[str(last)] for variable, (_, last) in variables.items()}
     return values
 
 
-def _start(name: str, tensor: Any, value: Any) -> HostArray:
+def _start(name: str, tensor: Any, initial: HostArray | None) -> HostArray:
     """A variable's first value: zeros if the file gives none."""
     port = _port(name, tensor)
-    if value is None:
-        value = np.full(
+    if initial is None:
+        initial = np.full(
             integers(tensor.shape), b"" if port.dtype == dtypes.string else 0, port.dtype
         )
-    initial = np.asarray(value, port.dtype)
     if not port.fits(TensorType(port.dtype, initial.shape)):
         raise InvalidArgumentError(f"the variable {port} starts as {list(initial.shape)}")
     initial.flags.writeable = False
@@ -169,6 +181,10 @@ def _port(name: str, tensor: Any) -> Port:
     sizes = integers(tensor.shapeSignature) or integers(tensor.shape)
     shape = tuple(None if n < 0 else n for n in sizes) if sizes or tensor.hasRank else None
     return Port(name, dtypes.BY_NAME[type_name], shape)
+
+
+def _as_array(result: Any) -> HostArray:
+    return np.asarray(result, dtypes.string if isinstance(result, bytes) else None)
 
 
 def _by_name(tensor_maps: Iterable[Any] | None) -> dict[str, int]:

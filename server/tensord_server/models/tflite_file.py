@@ -176,4 +176,4 @@ def _tensor_maps(tensors: dict[str, int]) -> list[Any]:
 
 
 def _op_name(code: int) -> str:
-    return next(name for name, number in vars(Op).items() if number == code)
+    return next(str(name) for name, number in vars(Op).items() if number == code)
