@@ -1,9 +1,8 @@
 """Real models under load, in a form that every contender's environment can import."""
 
-import itertools
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +15,12 @@ Feed = dict[str, np.ndarray]
 
 
 class Load(NamedTuple):
-    """Callers that each send one request in a round, and wait until all are answered."""
+    """Independent callers. Each sends its next request as soon as its last one is answered."""
 
     # "vad", whose callers are streams with state, or "minilm".
     model: str
     file: str
-    # An .npz file of arrays whose first axes are the round and the caller.
+    # An .npz file of arrays whose first axes are the step and the caller.
     inputs: str
     output: str
     callers: int
@@ -31,18 +30,16 @@ class Load(NamedTuple):
         return self.model == "vad"
 
     def batches(self) -> list[Feed]:
-        """Each round's inputs, with a row for each caller."""
+        """Each step's inputs, with a row for each caller."""
         with np.load(self.inputs) as arrays:
             return [dict(zip(arrays, xs, strict=True)) for xs in zip(*arrays.values(), strict=True)]
 
-    def rounds(self, **constants: np.ndarray) -> Iterator[list[Feed]]:
-        """Each round's requests, over and over."""
-        return itertools.cycle(
-            [
-                [{n: x[[row]] for n, x in batch.items()} | constants for row in range(self.callers)]
-                for batch in self.batches()
-            ]
-        )
+    def requests(self, **constants: np.ndarray) -> list[list[Feed]]:
+        """Each step's inputs, by caller."""
+        return [
+            [{n: x[[row]] for n, x in batch.items()} | constants for row in range(self.callers)]
+            for batch in self.batches()
+        ]
 
 
 class Vad:

@@ -12,6 +12,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks.contenders import Call
+from benchmarks.networks import Feed
 
 
 def wait_until_ready(client: triton.InferenceServerClient, server: subprocess.Popen[bytes]) -> None:
@@ -27,50 +28,55 @@ def wait_until_ready(client: triton.InferenceServerClient, server: subprocess.Po
 def sending(
     address: str,
     model: str,
-    rounds: Iterator[list[dict[str, np.ndarray]]],
+    requests: list[list[Feed]],
     output: str,
     *,
     streamed: bool,
     in_sequences: bool,
 ) -> Iterator[Call]:
-    """Each call sends a round, on one stream or as unary calls at once, and joins its outputs."""
+    """Each call takes every caller through its steps, and gives their last outputs."""
     replies: queue.SimpleQueue[triton.InferResult | Exception] = queue.SimpleQueue()
-    is_first = True
+    callers, is_new = range(len(requests[0])), True
 
     def receive(result: triton.InferResult, error: Exception | None) -> None:
         replies.put(error or result)
 
-    def call(is_last: bool = False) -> np.ndarray:
-        nonlocal is_first
-        feeds = next(rounds)
-        for caller, feed in enumerate(feeds):
-            options: dict[str, Any] = {"request_id": str(caller)}
-            if in_sequences:
-                options.update(
-                    sequence_id=caller + 1, sequence_start=is_first, sequence_end=is_last
-                )
-            if streamed:
-                client.async_stream_infer(model, _inputs(feed), **options)
-            elif len(feeds) > 1:
-                client.async_infer(model, _inputs(feed), receive, **options)
-            else:
-                replies.put(client.infer(model, _inputs(feed), **options))
-        is_first, outputs = False, {}
-        for _ in feeds:
+    def send(caller: int, step: int, **marks: bool) -> None:
+        inputs = _inputs(requests[step][caller])
+        options: dict[str, Any] = {"request_id": str(caller)}
+        if in_sequences:
+            options.update(marks, sequence_id=caller + 1)
+        if streamed:
+            client.async_stream_infer(model, inputs, **options)
+        elif len(callers) > 1:
+            client.async_infer(model, inputs, receive, **options)
+        else:
+            replies.put(client.infer(model, inputs, **options))
+
+    def call(*, ends: bool = False) -> list[np.ndarray]:
+        nonlocal is_new
+        outputs: list[list[np.ndarray]] = [[] for _ in callers]
+        for caller in callers:
+            send(caller, 0, sequence_start=is_new)
+        is_new = False
+        for _ in range(len(requests) * len(callers)):
             if isinstance(reply := replies.get(), Exception):
                 raise reply
-            outputs[int(reply.get_response().id)] = reply.as_numpy(output)
-        return np.concatenate([outputs[caller] for caller in range(len(feeds))])
+            caller = int(reply.get_response().id)
+            outputs[caller].append(reply.as_numpy(output))
+            if (step := len(outputs[caller])) < len(requests):
+                send(caller, step, sequence_end=ends and step == len(requests) - 1)
+        return [steps[-1] for steps in outputs]
 
     # A client has one stream, so each of the cases that take turns needs its own.
     with triton.InferenceServerClient(address) as client:
         if streamed:
             client.start_stream(receive)
         yield call
-        call(is_last=True)  # Triton keeps a model until its sequences have ended.
+        call(ends=True)  # Triton keeps a model until its sequences have ended.
 
 
-def _inputs(feed: dict[str, np.ndarray]) -> list[triton.InferInput]:
+def _inputs(feed: Feed) -> list[triton.InferInput]:
     return [
         triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
         for name, x in feed.items()

@@ -15,7 +15,7 @@ import tritonclient.grpc as triton
 from benchmarks.contenders import Call, free_port, inference_client, running
 from benchmarks.networks import Load
 
-# A batch goes as soon as it is full, and a round fills it, so this only bounds the wait.
+# A batch goes as soon as it is full, and the callers fill it, so this only bounds the wait.
 MAX_BATCH_SECONDS = 0.1
 
 
@@ -63,14 +63,15 @@ def network(server: Server, **fields: Any) -> Iterator[Call]:
     }
     (server.repository / name).mkdir()
     (server.repository / name / "model-settings.json").write_text(json.dumps(settings))
-    rounds = load.rounds()
+    requests = load.requests()
     if load.is_stateful:  # It has no sequences, so an input says whose state to use.
-        ids = [{"stream": np.array([[caller]])} for caller in range(load.callers)]
-        rounds = ([a | b for a, b in zip(feeds, ids, strict=True)] for feeds in rounds)
+        for feeds in requests:
+            for caller, feed in enumerate(feeds):
+                feed["stream"] = np.array([[caller]])
     server.client.load_model(name)
     try:
         with inference_client.sending(
-            server.address, name, rounds, load.output, streamed=False, in_sequences=False
+            server.address, name, requests, load.output, streamed=False, in_sequences=False
         ) as call:
             yield call
     finally:

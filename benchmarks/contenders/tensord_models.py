@@ -1,6 +1,5 @@
 """tensord with a folder of models, called through its own client and through tritonclient."""
 
-import itertools
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -40,19 +39,24 @@ def serve() -> Iterator[Server]:
 @contextmanager
 def own_client(server: Server, **fields: Any) -> Iterator[Call]:
     load = Load(**fields)
-    with _loaded(server, load) as (name, rounds), ExitStack() as opened:
+    with _loaded(server, load) as (name, requests), ExitStack() as opened:
         model = server.client.model(name)
         sessions = [None] * load.callers
         if load.is_stateful:
             sessions = [opened.enter_context(server.client.session()) for _ in sessions]
 
-        def alone() -> np.ndarray:
-            return model(sessions[0], **next(rounds)[0])[load.output].numpy()
+        def alone() -> list[np.ndarray]:
+            return [model(sessions[0], **feed)[load.output].numpy() for (feed,) in requests][-1:]
 
-        def together() -> np.ndarray:
-            pairs = zip(sessions, next(rounds), strict=True)
-            futures = [model.submit(session, **feed) for session, feed in pairs]
-            return np.concatenate([future.result()[load.output].numpy() for future in futures])
+        def together() -> list[np.ndarray]:
+            futures = [
+                model.submit(s, **feed) for s, feed in zip(sessions, requests[0], strict=True)
+            ]
+            for feeds in requests[1:]:
+                for caller, feed in enumerate(feeds):
+                    futures[caller].result()[load.output].numpy()
+                    futures[caller] = model.submit(sessions[caller], **feed)
+            return [future.result()[load.output].numpy() for future in futures]
 
         yield alone if load.callers == 1 else together
 
@@ -61,11 +65,11 @@ def own_client(server: Server, **fields: Any) -> Iterator[Call]:
 def tritonclient(server: Server, **fields: Any) -> Iterator[Call]:
     load = Load(**fields)
     with (
-        _loaded(server, load) as (name, rounds),
+        _loaded(server, load) as (name, requests),
         inference_client.sending(
             server.client.address,
             name,
-            rounds,
+            requests,
             load.output,
             streamed=True,
             in_sequences=load.is_stateful,
@@ -78,18 +82,18 @@ def tritonclient(server: Server, **fields: Any) -> Iterator[Call]:
 def in_process(_: Server, **fields: Any) -> Iterator[Call]:
     """ONNX Runtime by hand, on whole batches."""
     load = Load(**fields)
-    network, batches = NETWORKS[load.model](load.file), itertools.cycle(load.batches())
-    yield lambda: network.run(next(batches), range(load.callers))
+    network, batches = NETWORKS[load.model](load.file), load.batches()
+    yield lambda: [network.run(batch, range(load.callers)) for batch in batches][-1]
 
 
 @contextmanager
-def _loaded(server: Server, load: Load) -> Iterator[tuple[str, Iterator[list[Feed]]]]:
+def _loaded(server: Server, load: Load) -> Iterator[tuple[str, list[list[Feed]]]]:
     """The name of a new model, and its requests."""
     file = server.models / f"{uuid.uuid4().hex}.onnx"
     file.symlink_to(load.file)
     file.with_suffix(".toml").write_text(MANIFESTS[load.model])
     server.client.load_model(file.stem)
     try:
-        yield file.stem, load.rounds(sr=SAMPLE_RATE) if load.model == "vad" else load.rounds()
+        yield file.stem, load.requests(sr=SAMPLE_RATE) if load.model == "vad" else load.requests()
     finally:
         server.client.unload_model(file.stem)

@@ -27,7 +27,7 @@ NETWORK = Path(__file__).with_name("triton_network.py")
 PORT = free_port()
 ADDRESS = f"127.0.0.1:{PORT}"
 TYPES = {"float32": "TYPE_FP32", "int64": "TYPE_INT64"}
-# A batch goes as soon as it is full, and a round fills it, so this only bounds the wait.
+# A batch goes as soon as it is full, and the callers fill it, so this only bounds the wait.
 MAX_DELAY_MICROSECONDS = 100_000
 
 
@@ -96,7 +96,7 @@ def network(
         with inference_client.sending(
             ADDRESS,
             model,
-            load.rounds(),
+            load.requests(),
             load.output,
             streamed=streamed,
             in_sequences=load.is_stateful,

@@ -19,9 +19,8 @@ from benchmarks.harness.worker import WorkerError
 from benchmarks.networks import SAMPLE_RATE, Feed, Load
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
-WINDOW, CONTEXT, WINDOWS = 512, 64, 32
-CHECKED_WINDOWS = 8
-SENTENCES, TOKENS = 32, 16
+WINDOW, CONTEXT, WINDOWS = 512, 64, 8
+CALLERS, SENTENCES_EACH, TOKENS = 32, 4, 16
 # A batch may sum in another order than a lone call.
 TOLERANCE = 2e-5
 
@@ -38,12 +37,13 @@ def windows(streams: int) -> np.ndarray:
 
 
 def vad_by_hand(file: str, sound: np.ndarray) -> list[np.ndarray]:
+    """The last outputs of two passes through the sound."""
     session = onnxruntime.InferenceSession(file)
     outputs, state = [], np.zeros((2, sound.shape[1], 128), np.float32)
-    for window in sound[:CHECKED_WINDOWS]:
+    for window in (*sound, *sound):
         output, state = session.run(None, {"input": window, "state": state, "sr": SAMPLE_RATE})
         outputs.append(output)
-    return outputs
+    return [outputs[WINDOWS - 1], outputs[-1]]
 
 
 def sentences() -> Feed:
@@ -88,7 +88,8 @@ def compare(
     if of_in_process:
         cases["in process"] = ours("in_process")
     times = bench.time(cases | rivals, expected, TOLERANCE)
-    rates = {label: load.callers / seconds for label, seconds in times.items()}
+    calls = load.callers * len(load.batches())
+    rates = {label: calls / seconds for label, seconds in times.items()}
 
     def ratio(label: str, other: str, target: Target | None = None) -> Result:
         source = f"{rates[label]:,.0f} / {rates[other]:,.0f} calls a second"
@@ -116,11 +117,15 @@ def vad(bench: Bench, streams: int, target: Target) -> Iterator[Result]:
 
 
 def minilm(bench: Bench) -> Iterator[Result]:
-    file, feed = hf_hub_download(MINILM, "onnx/model.onnx"), sentences()
-    expected = onnxruntime.InferenceSession(file).run(None, feed)
+    file = hf_hub_download(MINILM, "onnx/model.onnx")
+    steps = {
+        name: np.stack([np.roll(x, step, axis=0) for step in range(SENTENCES_EACH)])
+        for name, x in sentences().items()
+    }
+    expected = onnxruntime.InferenceSession(file).run(None, {n: x[-1] for n, x in steps.items()})
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(inputs := Path(folder, "inputs.npz"), **{n: x[None] for n, x in feed.items()})
-        load = Load("minilm", file, str(inputs), "last_hidden_state", SENTENCES)
+        np.savez(inputs := Path(folder, "inputs.npz"), **steps)
+        load = Load("minilm", file, str(inputs), "last_hidden_state", CALLERS)
         yield from compare(bench, load, expected, Target("over", 1), Target("at least", 0.85))
 
 
