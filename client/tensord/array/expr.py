@@ -6,6 +6,7 @@ point at a pending expression, and `Expr.users` counts the pending expressions t
 """
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -27,7 +28,8 @@ PARAMETER = "<parameter>"  # An input of the function being traced.
 # A pending chain this long is cut and run by itself.
 MAX_DEPTH = 4096
 
-_serials = itertools.count()
+# Tells in which order expressions were made.
+next_serial = itertools.count().__next__
 
 
 class Device:
@@ -35,6 +37,8 @@ class Device:
 
     # Whether it stands in for a session while a function is traced, and so can compute nothing.
     is_tracing = False
+    # While it traces the body of a branch, a loop or a gradient: how many such it is inside.
+    nesting = 0
 
     def __init__(self, session: Any = None) -> None:
         # What users see as a tensor's `device`.
@@ -113,7 +117,7 @@ class Expr:
         # 0 for a leaf.
         self.depth = depth
         self.users = 0
-        self.serial = next(_serials)
+        self.serial = next_serial()
 
     def __del__(self) -> None:
         for operand in self.operands:
@@ -136,6 +140,13 @@ class WeakExpr(Expr):
 
     __slots__ = ()
     weak = True
+
+
+class TupleExpr(Expr):
+    """An op with several results. Tensors hold only its items, and a step computes them all."""
+
+    __slots__ = ("items",)
+    items: "list[weakref.ref[Expr]]"
 
 
 def value(type_: TensorType, device: Device, data: HostArray | None, handle: Any = None) -> Expr:
@@ -162,9 +173,7 @@ def record_typed(
     device, depth = HOST, 0
     for operand in operands:
         if operand.device is not device and operand.device is not HOST:
-            if device is not HOST:
-                raise mixing_error(device, operand.device)
-            device = operand.device
+            device = operand.device if device is HOST else _inner(device, operand.device)
         if operand.depth > depth:
             depth = operand.depth
     for operand in operands:
@@ -178,10 +187,15 @@ def record_typed(
 def common_device(exprs: Sequence[Expr], device: Device = HOST) -> Device:
     for expr in exprs:
         if expr.device is not device and expr.device is not HOST:
-            if device is not HOST:
-                raise mixing_error(device, expr.device)
-            device = expr.device
+            device = expr.device if device is HOST else _inner(device, expr.device)
     return device
+
+
+def _inner(one: Device, other: Device) -> Device:
+    """Two devices mix only where a body closes over a tensor."""
+    if one.nesting == other.nesting:
+        raise mixing_error(one, other)
+    return one if one.nesting > other.nesting else other
 
 
 def mixing_error(one: Device, other: Device) -> InvalidArgumentError:

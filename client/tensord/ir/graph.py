@@ -1,11 +1,12 @@
 """The immutable Graph, and the Program that binds one to a session's variables.
 
-Values are numbered from 0: the inputs, then one for each node. Everything here is hashable and
-compares by content, except a Program, which compares by identity so that it is a cheap key.
+Values are numbered from 0: the inputs, then one for each node. An attribute may be a graph of its
+own, a body: see `nested.py`. Everything here is hashable and compares by content, except a Program,
+which compares by identity so that it is a cheap key.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensord.ir.constant import Constant
 from tensord.ir.errors import Error, InvalidArgumentError
 from tensord.ir.rules import infer
-from tensord.ir.types import Name, TensorType, Type, leaves
+from tensord.ir.types import Name, TensorType, TupleType, Type, leaves
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -22,6 +23,10 @@ class Node(NamedTuple):
     op: str
     inputs: tuple[int, ...] = ()
     attributes: Attributes = ()
+
+    @property
+    def bodies(self) -> "list[Graph]":
+        return [setting for _, setting in self.attributes if type(setting) is Graph]
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,30 @@ class Graph:
                 types.append(infer(node.op, tuple(pick(types, node.inputs)), node.attributes))
             except Error as error:
                 raise type(error)(f"node {position}: {error}") from None
-        pick(types, self.outputs)
+        if TupleType in map(type, pick(types, self.outputs)):
+            raise InvalidArgumentError("a tuple cannot be an output; pick an item first")
         return tuple(types)
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The bytes of each value. An empty axis counts as 1, since huge empty arrays fail too."""
-        sizes = {t: math.prod(filter(None, t.shape)) * t.dtype.itemsize for t in set(self.types)}
+        """The footprint of each value."""
+        sizes = {type_: type_.footprint for type_ in set(self.types)}
         return [sizes[type_] for type_ in self.types]
+
+    @cached_property
+    def bodies(self) -> "list[Graph]":
+        return [body for node in self.nodes if node.attributes for body in node.bodies]
+
+    @cached_property
+    def nesting(self) -> int:
+        """How many levels of bodies it has."""
+        return max([body.nesting + 1 for body in self.bodies], default=0)
+
+    def walk(self) -> "Iterator[Graph]":
+        """Itself, and its bodies at any depth."""
+        yield self
+        for body in self.bodies:
+            yield from body.walk()
 
     def ancestors(self, values: Iterable[int]) -> set[int]:
         """The values that these are computed from, themselves included."""
@@ -65,8 +86,11 @@ class Graph:
         inputs = ", ".join(f"%{value}: {type_}" for value, type_ in enumerate(self.inputs))
         lines = [f"graph({inputs}):"]
         for value, (op, operands, attributes) in enumerate(self.nodes, len(self.inputs)):
-            arguments = [*refer(operands), *(f"{key}={setting}" for key, setting in attributes)]
+            bodies = {key: setting for key, setting in attributes if type(setting) is Graph}
+            settings = [f"{key}={setting}" for key, setting in attributes if key not in bodies]
+            arguments = [*refer(operands), *settings]
             lines.append(f"  %{value}: {self.types[value]} = {op}({', '.join(arguments)})")
+            lines += [textwrap.indent(f"{key}: {body}", "    ") for key, body in bodies.items()]
         return "\n".join([*lines, f"  return {', '.join(refer(self.outputs))}"])
 
 
@@ -99,12 +123,11 @@ class Program:
     @cached_property
     def weight(self) -> int:
         """Roughly the memory that the program takes, in nodes. Caches of programs bound this."""
-        graph = self.graph
-        constants = (
-            dict(node.attributes)["value"] for node in graph.nodes if node.op == "constant"
-        )
+        graphs = list(self.graph.walk())
+        nodes = [node for graph in graphs for node in graph.nodes]
+        constants = (dict(node.attributes)["value"] for node in nodes if node.op == "constant")
         embedded = sum(len(value.data) for value in constants if isinstance(value, Constant))
-        return 32 + len(graph.inputs) + len(graph.nodes) + embedded // 512
+        return sum(32 + len(graph.inputs) for graph in graphs) + len(nodes) + embedded // 512
 
     def holds_for(self, types: dict[Name, Type]) -> bool:
         return (

@@ -4,10 +4,10 @@ A variant's structure is part of its type, so a value is always a type and a fla
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from tensord.ir.dtypes import NAMES, DType
+from tensord.ir.dtypes import NAMES, DType, uint8
 from tensord.ir.errors import InvalidArgumentError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -29,8 +29,40 @@ class TensorType(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def footprint(self) -> int:
+        """Its bytes, with an empty axis counted as 1, since huge empty arrays fail too."""
+        return math.prod(filter(None, self.shape)) * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{NAMES[self.dtype]}{list(self.shape)}"
+
+
+class TupleType(TensorType):
+    """The several results of one node, which only the op `item` takes.
+
+    To whatever only weighs values, it is a tensor of as many bytes as its items have.
+    """
+
+    items: tuple[TensorType, ...]
+
+    def __new__(cls, items: Iterable[TensorType]) -> "TupleType":
+        items = tuple(items)
+        self = super().__new__(cls, uint8, (sum(item.footprint for item in items),))
+        self.items = items
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TupleType) and self.items == other.items
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.items)
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.items))})"
 
 
 class VariantType(NamedTuple):

@@ -129,7 +129,7 @@ class Function(Generic[R]):
         return vars(instance).setdefault(self._name, method)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
-        if type(CURRENT.get()) is Transaction:
+        if CURRENT.get().is_tracing:
             return self._body(*args, **kwargs)
         workspace, signature, leaves = self._bind(args, kwargs)
         for _ in range(MAX_ATTEMPTS):
@@ -143,7 +143,7 @@ class Function(Generic[R]):
 
     def submit(self, *args: Any, **kwargs: Any) -> Future[R]:
         """Calls it without waiting. Calls on a session keep their order."""
-        if type(CURRENT.get()) is Transaction:
+        if CURRENT.get().is_tracing:
             raise InvalidArgumentError("cannot submit while a td.function is traced; call it")
         workspace, signature, leaves = self._bind(args, kwargs)
         return self._traced(workspace, signature).run(workspace, leaves, False)  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 
-from tensord.array.expr import Expr
+from tensord.array.expr import Expr, TupleExpr
 from tensord.ir.constant import Constant
 from tensord.ir.graph import Graph, Node
 from tensord.ir.types import TensorType
@@ -21,6 +21,13 @@ def pending_ops(roots: Iterable[Expr]) -> list[Expr]:
                 found.add(operand)
                 stack.append(operand)
     return sorted(found, key=_serial)
+
+
+def sibling_items(ops: Sequence[Expr]) -> list[Expr]:
+    """The other live results of those ops that have several. Left out, each would run it again."""
+    items = [item() for op in ops if type(op) is TupleExpr for item in op.items]
+    known = set(ops) if items else ()
+    return [item for item in items if item is not None and item.depth and item not in known]
 
 
 def build_graph(

@@ -19,7 +19,7 @@ from tensord.ir.errors import StaleError
 from tensord.ir.graph import Program, first_tensors, tensor_types
 from tensord.ir.types import Name, Type
 from tensord.tracing.backend import SMALL_BYTES
-from tensord.tracing.linearize import build_graph, pending_ops
+from tensord.tracing.linearize import build_graph, pending_ops, sibling_items
 
 Writes: TypeAlias = Mapping[Name, tuple[Type, Sequence[Expr]]]
 
@@ -70,6 +70,8 @@ class Tracer:
         """The step for `wanted` and `effects`. The tensor that holds `temporary` doesn't count."""
         written = [expr for _, exprs in effects.writes.values() for expr in exprs]
         ops = pending_ops([*written, *wanted])
+        siblings = sibling_items(ops)
+        ops += siblings
 
         # Ops are numbered from 0 up and leaves from -1 down, so that one pass can do both.
         numbers: dict[Expr, int] = {}
@@ -85,6 +87,7 @@ class Tracer:
             numbers[expr] = position
 
         held = [e for e in ops if e in e.device.held and e is not temporary]
+        held += [e for e in siblings if e not in e.device.held]
         uploads = [e for e in found if _is_large_upload(e)]
         results = list(wanted)
         if held or uploads:

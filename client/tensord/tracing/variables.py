@@ -12,6 +12,7 @@ from tensord.array.variants import Optional, Value, Variant, as_name, flatten
 from tensord.ir.errors import InvalidArgumentError
 from tensord.ir.types import Name
 from tensord.tracing.backend import SMALL_BYTES
+from tensord.tracing.body import Body
 from tensord.tracing.scope import Scope
 from tensord.tracing.transaction import Transaction
 
@@ -34,6 +35,8 @@ class Variables(MutableMapping[Name, Value]):
     def _device(self) -> Scope:
         """Its own scope, or while a function is traced, that function's."""
         current = CURRENT.get()
+        if type(current) is Body:
+            current = current.outside
         if type(current) is not Transaction or current is self._scope:
             return self._scope
         if current.real is not self._scope:
@@ -42,6 +45,15 @@ class Variables(MutableMapping[Name, Value]):
             )
         current.is_captured = True
         return current
+
+    @property
+    def _writable(self) -> Scope:
+        if CURRENT.get().nesting:
+            raise InvalidArgumentError(
+                "a variable cannot be written inside cond, scan, while_loop or grad; "
+                "return its new value, and assign that"
+            )
+        return self._device
 
     def _standing_in(self, transaction: Transaction) -> Self:
         """This session as a traced function sees it."""
@@ -58,7 +70,7 @@ class Variables(MutableMapping[Name, Value]):
         # variable, and the next partial write from any client would copy the whole of it. Spare
         # that for the usual statement, whose right-hand side nobody can hold.
         is_temporary = sys.getrefcount(value) <= _Probe.references and type(value) is Tensor
-        name, scope = as_name(name), self._device
+        name, scope = as_name(name), self._writable
         if not (is_temporary and value._expr.device.held.get(value._expr) == 1):
             scope.write({name: value})
             return
@@ -67,7 +79,7 @@ class Variables(MutableMapping[Name, Value]):
         value._rebind(scope.read(name)._expr)
 
     def __delitem__(self, name: Name) -> None:
-        self._device.delete([as_name(name)])
+        self._writable.delete([as_name(name)])
 
     def __contains__(self, name: object) -> bool:
         return self._device.contains(as_name(name))
@@ -89,23 +101,25 @@ class Variables(MutableMapping[Name, Value]):
     def update(self, other: Any = (), /, **values: Value) -> None:
         """Assigns several variables in one transaction. Another session's are shared."""
         merged = dict(other.items() if isinstance(other, Variables) else other, **values)
-        self._device.write({as_name(name): value for name, value in merged.items()})
+        self._writable.write({as_name(name): value for name, value in merged.items()})
 
     def setdefault(self, name: Name, default: Value = None) -> Value:
         """Assigns the variable if it is unset, atomically, and returns a lazy read of it."""
-        self._device.setdefault(as_name(name), default)
+        self._writable.setdefault(as_name(name), default)
         return self[name]
 
     def clear(self) -> None:
-        self._device.delete(self._device.names())
+        self._writable.delete(self._device.names())
 
     def accumulate(self, name: Name, value: Value) -> None:
         """Adds into a variable, with no broadcasting or promotion. An unset one counts as zero."""
-        self._device.accumulate(as_name(name), value)
+        self._writable.accumulate(as_name(name), value)
 
     def run(self, op: str, /, *operands: Value, **attributes: Any) -> Value:
         """Runs one op now: any function of the namespace or of `nn`, by its name."""
         scope = self._device
+        if CURRENT.get().nesting:
+            return catalog.apply(op, operands, attributes)
         token = CURRENT.set(scope)
         try:
             result = catalog.apply(op, operands, attributes)

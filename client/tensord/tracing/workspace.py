@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tensord.array.expr import EMBEDDED, HOST, READ, VALUE, Expr, mixing_error, value
+from tensord.array.expr import CURRENT, EMBEDDED, HOST, READ, VALUE, Expr, mixing_error, value
 from tensord.array.tensor import Tensor
 from tensord.array.variants import UNSET, Value, flatten, unflatten
 from tensord.ir.dtypes import HostArray
@@ -166,7 +166,8 @@ class Workspace(Scope):
                 self._step(wanted)
 
     def compute_early(self, expr: Expr) -> None:
-        self.compute([expr])
+        if not CURRENT.get().nesting:  # What a body records may never be meant to run.
+            self.compute([expr])
 
     def fetch(self, exprs: Sequence[Expr]) -> list[HostArray]:
         with self.lock:

@@ -268,11 +268,14 @@ class Attribute(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     LIST_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
     integer: _builtins.int
     real: _builtins.float
     flag: _builtins.bool
     text: _builtins.str
     """Also a dtype."""
+    body: _builtins.int
+    """A position in `Program.bodies`."""
     @_builtins.property
     def list(self) -> Global___Attribute.List: ...
     @_builtins.property
@@ -286,12 +289,13 @@ class Attribute(_message.Message):
         text: _builtins.str = ...,
         list: Global___Attribute.List | None = ...,
         tensor: Global___Tensor | None = ...,
+        body: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["integer", "real", "flag", "text", "list", "tensor"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["integer", "real", "flag", "text", "list", "tensor", "body"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -374,6 +378,34 @@ class Graph(_message.Message):
 Global___Graph: _TypeAlias = Graph  # noqa: Y015
 
 @_typing.final
+class Body(_message.Message):
+    """A branch, the step of a loop, or a function to differentiate. It sees only its own inputs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    GRAPH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
+        """Types only."""
+
+    @_builtins.property
+    def graph(self) -> Global___Graph: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[Global___Tensor] | None = ...,
+        graph: Global___Graph | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "inputs", b"inputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Body: _TypeAlias = Body  # noqa: Y015
+
+@_typing.final
 class Program(_message.Message):
     """A graph of primitive ops with exact types, bound to variables."""
 
@@ -387,6 +419,7 @@ class Program(_message.Message):
     ABSENT_FIELD_NUMBER: _builtins.int
     LISTING_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    BODIES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Shown in the compile cache."""
     @_builtins.property
@@ -411,6 +444,10 @@ class Program(_message.Message):
     def listing(self) -> Global___Names:
         """If set, the session must hold these variables, in this order, and no others."""
 
+    @_builtins.property
+    def bodies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Body]:
+        """Each is the attribute of one node, of `graph` or of a later body. They nest at most 8 deep."""
+
     def __init__(
         self,
         *,
@@ -422,10 +459,11 @@ class Program(_message.Message):
         absent: _abc.Iterable[_builtins.str] | None = ...,
         listing: Global___Names | None = ...,
         name: _builtins.str = ...,
+        bodies: _abc.Iterable[Global___Body] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "listing", b"listing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "deletes", b"deletes", "graph", b"graph", "listing", b"listing", "name", b"name", "parameters", b"parameters", "reads", b"reads", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "bodies", b"bodies", "deletes", b"deletes", "graph", b"graph", "listing", b"listing", "name", b"name", "parameters", b"parameters", "reads", b"reads", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

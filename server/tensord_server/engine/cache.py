@@ -15,6 +15,7 @@ import cachetools
 
 from tensord.ir.errors import Error
 from tensord_server.engine.compiled import Compiled, Layout
+from tensord_server.engine.costs import traced_nodes
 from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature
@@ -135,7 +136,9 @@ class CompileCache:
             built = await asyncio.wrap_future(pool.submit(self._build, entry.signature.key, plan))
         except Exception as error:
             _log.warning("cannot compile %r: %r", entry.signature.name, error)
-            entry.failure = str(error) if isinstance(error, Error) else "XLA refused it"
+            # JAX says so where an op has no derivative.
+            is_plain = isinstance(error, Error | NotImplementedError)
+            entry.failure = f"{error!s:.200}" if is_plain else "XLA refused it"
             self.counters["failed_compiles"] += 1
             return
         entry.compiled, entry.from_disk, entry.compile_seconds = built
@@ -143,7 +146,7 @@ class CompileCache:
             tally["disk_hits" if entry.from_disk else "compiles"] += 1
 
     def _build(self, key: str, plan: Plan) -> tuple[Compiled, bool, float]:
-        if (nodes := len(plan.graph.nodes)) > MAX_COMPILED_NODES:
+        if (nodes := traced_nodes(plan.graph)) > MAX_COMPILED_NODES:
             raise Error(f"its {nodes} nodes are above the limit of {MAX_COMPILED_NODES}")
         start = time.perf_counter()
         layout = Layout(plan)

@@ -17,12 +17,14 @@ import numpy as np
 from tensord.ir import dtypes
 from tensord.ir.graph import Graph, Node
 from tensord.ir.indexing import Key
+from tensord.ir.nested import NESTED_RULES
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.interpreter import numpy_evaluator
 from tensord_server.engine.kernels import KERNELS, Array, Kernel, kernel_for, range_error
 from tensord_server.engine.memory import Buffer, Memory
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.rewrite import subgraph
+from tensord_server.engine.staging import Failure, Stager, Watch, complaints_of
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)
@@ -40,9 +42,6 @@ _COMPILER_OPTIONS: dict[str, Any] = {
 _HOST_CHECK_COST = 1 << 18
 _NODE_COST = 1 << 12
 
-# For each check so far, whether it failed and for which element.
-_Outcomes = list[tuple[Array, Array]]
-
 
 class Layout:
     """How a plan's checks and donations are arranged around its executable."""
@@ -54,6 +53,13 @@ class Layout:
         costs = _host_costs(graph) if checks else []
         self.early = [value for value in checks if costs[value] <= _HOST_CHECK_COST]
         self.late = [value for value in checks if costs[value] > _HOST_CHECK_COST]
+        self.late += [
+            value
+            for value, node in enumerate(graph.nodes, first)
+            if any(map(complaints_of, node.bodies))
+        ]
+        self.complaints = complaints_of(graph) if self.late else []
+        self._stager = Stager({text: code for code, text in enumerate(self.complaints, 1)})
         self.before_checks = graph.ancestors(self.late)
         self.donated, self.guarded = plan.replaced, set[int]()
         if self.late:
@@ -75,9 +81,9 @@ class Layout:
 
         def program(*given: Array) -> list[Array]:
             by_number = dict(zip(inputs, given, strict=True))
-            outcomes: _Outcomes = []
-            results = evaluate([by_number.get(i) for i in range(len(graph.inputs))], outcomes)
-            report = [jnp.stack([jnp.stack(pair) for pair in outcomes])] if outcomes else []
+            watch = Watch(Failure())
+            results = evaluate([by_number.get(i) for i in range(len(graph.inputs))], watch)
+            report = [jnp.stack(watch.failure)] if self.late else []
             return [results[position] for position in self.order] + report
 
         specs = [jax.ShapeDtypeStruct(graph.inputs[i].shape, graph.inputs[i].dtype) for i in inputs]
@@ -85,10 +91,12 @@ class Layout:
         return jitted.lower(*specs).compile(_COMPILER_OPTIONS)
 
     def _bind(self, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
-        if value in self.guarded or (node.op == "check_range" and value in self.late):
-            kernel: Kernel = _guarded_scatter if node.op == "scatter" else _noting_check
-            return functools.partial(kernel, **dict(node.attributes)), (CONTEXT, *node.inputs)
-        return kernel_for(node, jnp), node.inputs
+        if value in self.guarded:
+            kernel = functools.partial(_guarded_scatter, **dict(node.attributes))
+            return kernel, (CONTEXT, *node.inputs)
+        if node.op == "check_range" and value in self.early:
+            return kernel_for(node, jnp), node.inputs
+        return self._stager.bind(self.plan.graph, value, node)
 
 
 class Compiled:
@@ -100,10 +108,7 @@ class Compiled:
         early = subgraph(graph, layout.early)
         self._check_early = numpy_evaluator(early) if layout.early else None
         self._checked = {i for node in early.nodes for i in node.inputs if i < first}
-        self._late = [
-            (dict(graph.nodes[value - first].attributes)["message"], graph.types[value].dtype)
-            for value in layout.late
-        ]
+        self._complaints = layout.complaints
         # XLA's own figure is a lower bound too, but sometimes the higher one.
         analysis: Any = executable.memory_analysis()
         fresh = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
@@ -125,14 +130,14 @@ class Compiled:
             for i in self.donated:
                 inputs[i].forget_if_consumed()
             raise
-        if self._late:
-            report = np.asarray(results.pop())
-            for (failed, culprit), (message, dtype) in zip(report, self._late, strict=True):
-                if failed:
-                    for i, unchanged in zip(self.donated, results, strict=False):
-                        if i in claimed:
-                            inputs[i].storage.array = unchanged
-                    raise range_error(message, culprit.astype(dtype))
+        if self._complaints:
+            code, culprit = np.asarray(results.pop())
+            if code:
+                for i, unchanged in zip(self.donated, results, strict=False):
+                    if i in claimed:
+                        inputs[i].storage.array = unchanged
+                message, dtype = self._complaints[code - 1]
+                raise range_error(message, culprit.astype(dtype))
         outputs: list[Any] = [None] * len(results)
         for position, result in zip(self._order, results, strict=True):
             outputs[position] = Buffer.of(self._types[position], result, memory)
@@ -148,26 +153,15 @@ def _host_costs(graph: Graph) -> list[float]:
             touched = [value, *(operands[1:] if op == "gather" else operands)]
             cost += _NODE_COST + sum(graph.sizes[i] for i in touched)
         is_exact = all(dtypes.KINDS[graph.types[i].dtype] in "biu" for i in (value, *operands))
+        is_exact &= op not in NESTED_RULES
         costs.append(min(cost, 2 * _HOST_CHECK_COST) if is_exact else 2 * _HOST_CHECK_COST)
     return costs
 
 
-def _noting_check(outcomes: _Outcomes, x: Array, *, low: int, high: int, message: str) -> Array:
-    least, greatest = dtypes.integer_range(x.dtype)
-    flat = x.reshape(-1)
-    bad = jnp.full(flat.shape, low > greatest or high < least)
-    for bound, is_past in ((low, jnp.less), (high, jnp.greater)):
-        if least <= bound <= greatest:
-            bad |= is_past(flat, np.array(bound, x.dtype))
-    culprit = flat[jnp.argmax(bad)] if flat.size else jnp.zeros((), x.dtype)
-    outcomes.append((bad.any().astype(dtypes.int64), culprit.astype(dtypes.int64)))
-    return x
-
-
 def _guarded_scatter(
-    outcomes: _Outcomes, x: Array, updates: Array, *indices: Array, key: Key, mode: str
+    watch: Watch, x: Array, updates: Array, *indices: Array, key: Key, mode: str
 ) -> Array:
-    failed = jnp.stack([flag for flag, _ in outcomes]).any()
+    failed = watch.failure.code != 0
     gather, scatter = KERNELS["gather"], KERNELS["scatter"]
     if indices:
         # A scatter drops what is out of range.

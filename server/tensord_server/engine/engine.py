@@ -13,6 +13,7 @@ import jax
 
 from tensord.ir.errors import FailedPreconditionError, ResourceExhaustedError
 from tensord.ir.graph import Program
+from tensord_server.engine import costs
 from tensord_server.engine.cache import CompileCache, Entry
 from tensord_server.engine.compiled import Compiled
 from tensord_server.engine.interpreter import Interpreted, ignore_float_errors
@@ -41,11 +42,14 @@ class Runnable:
         self.program, self.tenant = program, tenant
         self.plan = plan = Plan(program)
         self.parameter_bytes = sum(type_.nbytes for type_ in program.parameters)
-        self.interpreted = Interpreted(plan)
+        self.interpreted = None if plan.compiled_only else Interpreted(plan)
         self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
+        is_small = not plan.compiled_only and costs.work(plan.graph) <= _QUICK_WORK
+        # Whether one call tells how long the next will take. A loop may stop early just once.
+        self.is_steady = is_small or not plan.branches
         # How long each tier took last time.
         self.seconds: dict[Tier, float] = {
-            "interpreter": 0.0 if plan.work <= _QUICK_WORK else math.inf,
+            "interpreter": 0.0 if is_small else math.inf,
             "compiled": math.inf,
         }
 
@@ -85,13 +89,16 @@ class Engine:
             # Before XLA sees the shapes: it aborts the process for some that are too large.
             self.memory.check(plan.peak_bytes, plan)
             entry = self.cache.lookup(runnable.signature, runnable.tenant)
-            if mode == "strict":
+            if mode == "strict" or runnable.interpreted is None:
                 compiled = entry.compiled or await self._wait_for_compile(entry, plan, counters)
             elif entry.compiled is None:
                 self.cache.compile_if_recurring(entry, plan, counters)
-            elif entry.trial.next_tier() == "compiled":
+            elif not runnable.is_steady or entry.trial.next_tier() == "compiled":
                 compiled = entry.compiled
 
+        work = compiled or runnable.interpreted
+        if work is None:
+            raise _not_interpretable(plan)
         tier: Tier = "compiled" if compiled else "interpreter"
         needed = (compiled or plan).peak_bytes
         if counters is not self._last_caller:
@@ -115,7 +122,6 @@ class Engine:
 
         self.memory.reserve(needed, plan)
         try:
-            work = compiled or runnable.interpreted
             if is_quick:
                 computed, seconds = self._timed(work, inputs, claimed)
             else:
@@ -125,7 +131,8 @@ class Engine:
         finally:
             self.memory.release(needed)
 
-        runnable.seconds[tier] = seconds
+        if runnable.is_steady:
+            runnable.seconds[tier] = seconds
         if entry is not None and mode == "auto" and not entry.trial.is_decided:
             entry.trial.record(tier, seconds)
         counters["compiled_runs" if compiled else "interpreted_runs"] += 1
@@ -139,6 +146,8 @@ class Engine:
     def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Runs a program that writes nothing, in the calling thread."""
         plan = runnable.plan
+        if runnable.interpreted is None:
+            raise _not_interpretable(plan)
         self.memory.reserve(plan.peak_bytes, plan)
         try:
             values = [*inputs, *self._timed(runnable.interpreted, inputs, [])[0]]
@@ -149,9 +158,9 @@ class Engine:
     async def _wait_for_compile(self, entry: Entry, plan: Plan, counters: Counter[str]) -> Compiled:
         await self.cache.compile(entry, plan, counters)
         if entry.compiled is None:
+            hint = "" if plan.compiled_only else "; in the mode 'auto' it would be interpreted"
             raise FailedPreconditionError(
-                f"cannot compile {entry.signature.name}: {entry.failure}; "
-                "in the mode 'auto' it would be interpreted"
+                f"cannot compile {entry.signature.name}: {entry.failure}{hint}"
             )
         return entry.compiled
 
@@ -169,3 +178,12 @@ class Engine:
     def close(self) -> None:
         self.cache.close()
         self._workers.shutdown()
+
+
+def _not_interpretable(plan: Plan) -> FailedPreconditionError:
+    ops = " and ".join(plan.compiled_only)
+    if plan.has_strings:
+        return FailedPreconditionError(f"a step with {ops} must be compiled, but strings cannot be")
+    return FailedPreconditionError(
+        f"a step with {ops} must be compiled; use a session with compile='auto' or 'strict'"
+    )

@@ -1,8 +1,9 @@
 """The NumPy tier. It starts at once, and wins on the smallest programs."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ import numpy as np
 from tensord.ir.dtypes import HostArray
 from tensord.ir.graph import Graph, Node
 from tensord.ir.indexing import native_index
+from tensord_server.engine import loops
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.kernels import Array, Kernel, kernel_for, scatter_in_place
 from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.overwriting import find_exposed
 from tensord_server.engine.plan import Plan
 
 # An array, a place in it, and what was there before the step.
-_Undo = list[tuple[HostArray, tuple[Any, ...], Array]]
+_Undo = MutableSequence[tuple[HostArray, tuple[Any, ...], Array]]
 
 
 def ignore_float_errors() -> None:
@@ -24,8 +27,30 @@ def ignore_float_errors() -> None:
     np.seterr(all="ignore")
 
 
-def numpy_evaluator(graph: Graph) -> Evaluator:
-    return Evaluator(graph, lambda _, node: (_numpy_kernel(node), node.inputs))
+def numpy_evaluator(graph: Graph, in_place: Collection[int] = ()) -> Evaluator:
+    """The scatters `in_place` overwrite their operands, and note in the context what was there."""
+    exposed = find_exposed(graph, in_place)
+
+    def bind(value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
+        if value in in_place:
+            return _patching(**dict(node.attributes)), (CONTEXT, *node.inputs)
+        kernel = _nested_kernel(node) if graph.bodies and node.bodies else _numpy_kernel(node)
+        return _never_a_view(kernel) if value in exposed else kernel, node.inputs
+
+    return Evaluator(graph, bind)
+
+
+def _nested_kernel(node: Node) -> Kernel:
+    settings = dict(node.attributes)
+    if node.op == "cond":
+        yes, no = numpy_evaluator(settings["yes"]), numpy_evaluator(settings["no"])
+        return lambda predicate, *operands: list((yes if predicate else no)(operands))
+    carried = settings.pop("carried", len(settings["body"].outputs))
+    settings["body"] = loops.LoopBody(settings["body"], carried, numpy_evaluator)
+    if node.op == "scan":
+        return functools.partial(loops.scan, **settings)
+    settings["test"] = numpy_evaluator(settings["test"])
+    return functools.partial(loops.while_loop, **settings)
 
 
 def _numpy_kernel(node: Node) -> Kernel:
@@ -42,17 +67,8 @@ def _numpy_kernel(node: Node) -> Kernel:
 class Interpreted:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        first = len(plan.graph.inputs)
-        self._overwritten = {plan.graph.nodes[value - first].inputs[0] for value in plan.in_place}
-        self._evaluate = Evaluator(plan.graph, self._bind)
+        self._evaluate = numpy_evaluator(plan.graph, plan.in_place)
         self._patched = {plan.replaced.index(i): i for i in plan.patched_in_place}
-
-    def _bind(self, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
-        if value in self._plan.in_place:
-            return _patching(**dict(node.attributes)), (CONTEXT, *node.inputs)
-        kernel = _numpy_kernel(node)
-        is_at_risk = not self._overwritten.isdisjoint(node.inputs)
-        return _never_a_view(kernel) if is_at_risk else kernel, node.inputs
 
     def run(self, inputs: Sequence[Buffer], claimed: list[int], memory: Memory) -> list[Buffer]:
         """The graph's outputs. It may overwrite the claimed inputs, unless it fails."""
@@ -102,9 +118,10 @@ def _patching(key: tuple[Any, ...], mode: str) -> Kernel:
 
 
 def _never_a_view(kernel: Kernel) -> Kernel:
-    def copying(*operands: Array) -> Array:
-        result = kernel(*operands)
+    def detached(result: Array, operands: Sequence[Array]) -> Array:
+        if type(result) is list:
+            return [detached(item, operands) for item in result]
         is_view = any(np.may_share_memory(result, operand) for operand in operands)
         return result.copy() if is_view else result
 
-    return copying
+    return lambda *operands: detached(kernel(*operands), operands)

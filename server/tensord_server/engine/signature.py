@@ -77,7 +77,8 @@ def signature_of(plan: Plan, tenant: str) -> Signature:
             structure.append(tuple(node))
 
     # Reshapes and checks come and go with the shapes.
-    ops = [n.op for n in graph.nodes if n.op not in ("constant", "reshape", "check_range")]
+    ops = [node.op for inner in graph.walk() for node in inner.nodes]
+    ops = [op for op in ops if op not in ("constant", "reshape", "check_range", "item")]
     name = program.name or (" ".join(ops[:3]) + " ..." * (len(ops) > 3)) or graph.nodes[0].op
     return Signature(_digest(structure), _digest((tenant, name, ops)), name, tuple(parts))
 

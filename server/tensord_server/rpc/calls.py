@@ -13,7 +13,7 @@ from tensord.ir.errors import (
 )
 from tensord.ir.types import TensorType, parse_name
 from tensord.v1 import runtime_pb2 as pb
-from tensord.wire.graphs import MAX_DEFINED_WEIGHT, decode_program
+from tensord.wire.graphs import MAX_DEFINED_WEIGHT, count_nodes, decode_program
 from tensord.wire.values import decode_elements
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
@@ -34,7 +34,7 @@ class Definition:
     def __init__(self, message: pb.Program) -> None:
         # As bytes: the parsed form would keep alive the whole message that it came in.
         self._data = message.SerializeToString()
-        self.weight = 1 + max(len(message.graph.nodes), len(self._data) // _BYTES_A_WEIGHT)
+        self.weight = 1 + max(count_nodes(message), len(self._data) // _BYTES_A_WEIGHT)
         self.runnable: Runnable | None = None
 
     async def load(self, engine: Engine, tenant: str) -> Runnable:

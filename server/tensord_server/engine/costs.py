@@ -1,0 +1,105 @@
+"""Estimates of what a graph takes, which are made before it runs and must not be far too low."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+
+from tensord.ir.graph import Graph, Node
+from tensord.ir.linalg import FACTORS
+from tensord_server.engine.overwriting import last_uses
+
+# These take scratch memory of several times the largest of their result and operands.
+_SCRATCH_FACTORS = {
+    **dict.fromkeys(["sort", "argsort", "top_places"], 7),
+    **dict.fromkeys(FACTORS, 10),
+    "fourier": 12,
+    "true_places": 24,
+}
+# About how often these touch each element.
+_PASSES = dict.fromkeys(["sort", "argsort", "top_places", "searchsorted", "fourier"], 16)
+# What a node costs before it touches any element, counted in elements.
+_NODE_WORK = 2000
+# How many times over JAX traces a body: a gradient has a forward pass and a longer backward one.
+_TRACINGS = {"grad": 3, "while_loop": 2}
+
+
+def peak_bytes(graph: Graph, in_inputs: Collection[int] = ()) -> int:
+    """The most that its results and intermediates hold at once. Some may lie `in_inputs`."""
+    first, last = len(graph.inputs), last_uses(graph)
+    freed: Counter[float] = Counter()
+    live = peak = 0
+    for value, node in enumerate(graph.nodes, first):
+        is_view = node.op == "reshape" and node.inputs[0] < first and last[value] < math.inf
+        size = 0 if is_view or value in in_inputs else graph.sizes[value]
+        needed = max(size, _scratch_bytes(graph, value))
+        if node.op == "grad":
+            needed += _tape_bytes(node.bodies[0])
+        elif node.attributes:
+            needed += max(map(peak_bytes, node.bodies), default=0)
+        peak = max(peak, live + needed)
+        freed[last[value]] += size
+        live += size - freed.pop(value, 0)
+    return peak
+
+
+def _tape_bytes(graph: Graph) -> int:
+    """The backward pass may need every value of every step."""
+    total = 0
+    for value, node in enumerate(graph.nodes, len(graph.inputs)):
+        total += max(graph.sizes[value], _scratch_bytes(graph, value))
+        if node.bodies:
+            step = sum(map(_tape_bytes, node.bodies)) + _carry_bytes(node)
+            total += step * (2 if node.op == "grad" else _steps(node))
+    return total
+
+
+def _carry_bytes(node: Node) -> int:
+    body = node.bodies[0]
+    return sum(body.sizes[output] for output in body.outputs)
+
+
+def _scratch_bytes(graph: Graph, value: int) -> int:
+    op, operands, attributes = graph.nodes[value - len(graph.inputs)]
+    if op == "conv":
+        # XLA may lay out the padded input, and the windows of one image side by side.
+        x, weight, result = (graph.types[i] for i in (*operands, value))
+        settings = dict(attributes)
+        spans = map(sum, zip(x.shape[2:], settings["before"], settings["after"], strict=True))
+        padded = math.prod([*x.shape[:2], *spans])
+        windows = math.prod([x.shape[1], *weight.shape[2:], *result.shape[2:]])
+        return graph.sizes[value] + (padded + windows) * x.dtype.itemsize
+    if op not in _SCRATCH_FACTORS:
+        return 0
+    return _SCRATCH_FACTORS[op] * max(graph.sizes[i] for i in (value, *operands))
+
+
+def work(graph: Graph) -> int:
+    """A bound on the elements that interpreting it touches, if each loop goes all the way."""
+    sizes, total = graph.sizes, 0
+    for value, node in enumerate(graph.nodes, len(graph.inputs)):
+        touched = max([sizes[value], *[sizes[i] for i in node.inputs]])
+        inner = graph.types[node.inputs[0]].shape[-1] if node.op == "matmul" else 0
+        passes = _PASSES.get(node.op, 1)
+        if node.op in FACTORS:  # Cubic, and with a call for each matrix however small.
+            passes = 256 + 4 * min(graph.types[node.inputs[0]].shape[-2:])
+        total += _NODE_WORK + passes * touched + inner * graph.types[value].size
+        if node.attributes and node.bodies:
+            step = _NODE_WORK + _carry_bytes(node) + sum(map(work, node.bodies))
+            total += _steps(node) * step
+    return total
+
+
+def traced_nodes(graph: Graph) -> int:
+    """About how many nodes XLA would get."""
+    nested = (
+        _TRACINGS.get(node.op, 1) * traced_nodes(body)
+        for node in graph.nodes
+        for body in node.bodies
+    )
+    return len(graph.nodes) + sum(nested)
+
+
+def _steps(node: Node) -> int:
+    """How often its bodies may run. Even for no steps, they are compiled."""
+    steps: int = dict(node.attributes).get("length", 1)
+    return max(steps, 1)
