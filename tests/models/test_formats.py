@@ -356,6 +356,22 @@ class TestJaxExports:
         with pytest.raises(td.InvalidArgumentError, match=r"\(= 1\) .* 'k' \(= 3\)"):
             model(input_0=ROW, input_1=[[2]])
 
+    def test_a_result_whose_size_overflows_fails_only_its_call(self, serve):
+        model = serve(
+            "stablehlo", makers.exported, lambda x: jnp.broadcast_to(x, x.shape * 4), spec("n")
+        )
+        with pytest.raises(td.ResourceExhaustedError):
+            model(input=np.ones(2**16, np.float32))
+        assert values(model(input=[7])) == {"output": [[[[7]]]]}
+
+    def test_a_broken_constraint_is_named_without_any_path(self, serve):
+        small = jax.export.symbolic_shape("n", constraints=["n <= 2"])
+        model = serve("stablehlo", makers.exported, jnp.negative, jax.ShapeDtypeStruct(small, "f4"))
+        assert values(model(input=[1, 2])) == {"output": [-1, -2]}
+        with pytest.raises(td.InvalidArgumentError, match="constraint n <= 2") as raised:
+            model(input=[1, 2, 3])
+        assert "/" not in raised.value.message
+
     def test_integers_keep_64_bits(self, serve):
         model = serve("stablehlo", makers.exported, lambda x: x + 1, spec("", np.int64))
         assert values(model(input=2**60)) == {"output": 2**60 + 1}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from tensord_server.models.network import Arrays, Network
 
 # Symbolic dimensions need an executable for each set of sizes. The latest used are kept.
 MAX_EXECUTABLES = 64
+# Beyond any machine. XLA would abort the process on a size that overflows.
+_MAX_ELEMENTS = 1 << 48
 
 
 class StableHloNetwork(Network):
@@ -58,17 +61,26 @@ class StableHloNetwork(Network):
         except (ValueError, jax.errors.JaxRuntimeError) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise ResourceExhaustedError("the model ran out of memory") from None
-            raise InvalidArgumentError(str(error).partition(" Please see ")[0]) from None
+            raise InvalidArgumentError(_cause(error)) from None
 
 
-def _compile(exported: Any, *shapes: Shape) -> jax.stages.Compiled:
+def _compile(exported: Any, *shapes: Shape) -> Any:
     # JAX keeps its own caches by function, so with a new one they go when the executable goes.
     def flat(*leaves: jax.Array) -> list[Any]:
         arguments, keywords = exported.in_tree.unflatten(leaves)
         return jax.tree.leaves(exported.call(*arguments, **keywords))
 
     pairs = zip(shapes, exported.in_avals, strict=True)
-    return jax.jit(flat).lower(*[jax.ShapeDtypeStruct(s, x.dtype) for s, x in pairs]).compile()
+    traced = jax.jit(flat).trace(*[jax.ShapeDtypeStruct(s, x.dtype) for s, x in pairs])
+    if any(math.prod(result.shape) > _MAX_ELEMENTS for result in traced.out_info):
+        raise ResourceExhaustedError("the model ran out of memory")
+    return traced.lower().compile()
+
+
+def _cause(error: Exception) -> str:
+    """The sentence that says what is wrong, without the source locations around it."""
+    line = str(error.__cause__ or error).partition("\n")[0]
+    return line.rpartition(": error: ")[2].partition(" Using the following")[0].strip()
 
 
 def _paths(tree: Any) -> list[tuple[Any, ...]]:
