@@ -12,12 +12,10 @@ import numpy as np
 import tensord as td
 from benchmarks.contenders import Call, inference_client
 from benchmarks.networks import NETWORKS, SAMPLE_RATE, Feed, Load
+from examples import voice_activity
 
 MANIFESTS = {
-    "vad": """
-        state.state = { output = "stateN", shape = [2, 1, 128] }
-        batch.axes = { input = 0, state = 1, output = 0, stateN = 1 }
-    """,
+    "vad": voice_activity.MANIFEST,
     "minilm": """
         [batch]
         axes = { input_ids = 0, attention_mask = 0, token_type_ids = 0, last_hidden_state = 0 }

@@ -1,6 +1,5 @@
 """Real models: tensord against Triton and MLServer, all on the same ONNX Runtime."""
 
-import importlib.metadata
 import itertools
 import tempfile
 from collections.abc import Iterator
@@ -17,9 +16,10 @@ from benchmarks.harness.environments import REQUIREMENTS
 from benchmarks.harness.report import Result, Target
 from benchmarks.harness.worker import WorkerError
 from benchmarks.networks import SAMPLE_RATE, Feed, Load
+from examples.voice_activity import CONTEXT, WINDOW, model_file
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
-WINDOW, CONTEXT, WINDOWS = 512, 64, 8
+WINDOWS = 8
 CALLERS, SENTENCES_EACH, TOKENS = 32, 4, 16
 # A batch may sum in another order than a lone call.
 TOLERANCE = 2e-5
@@ -108,8 +108,7 @@ def compare(
 
 
 def vad(bench: Bench, streams: int, target: Target) -> Iterator[Result]:
-    wheel = importlib.metadata.distribution("silero-vad")
-    file, sound = str(wheel.locate_file("silero_vad/data/silero_vad.onnx")), windows(streams)
+    file, sound = str(model_file()), windows(streams)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(inputs := Path(folder, "inputs.npz"), input=sound)
         load = Load("vad", file, str(inputs), "output", streams)

@@ -71,8 +71,8 @@ class Calls:
             outputs = await model.bind(None).run(inputs, vet=_check_reply_size)
         else:
             outputs = await self._sequences.run(tenant, name, step, prepare, _check_reply_size)
-        types = {name: tensor.type for name, tensor in outputs.items()}
-        return {name: outputs[name] for name in _wanted(request, types)}
+        types = {output: tensor.type for output, tensor in outputs.items()}
+        return {output: outputs[output] for output in _wanted(request, types)}
 
     def _prepare(
         self, model: Model | Error, request: pb.ModelInferRequest, in_sequence: bool
