@@ -228,6 +228,8 @@ CASES = {
     **dict.fromkeys(["meshgrid", "outer", "searchsorted"], ([X[0], X[1]], {})),
     **dict.fromkeys(["nonzero", "unique_all", "unique_counts"], ([INTS], {"size": 3})),
     **dict.fromkeys(["unique_inverse", "unique_values"], ([INTS], {"size": 3})),
+    **dict.fromkeys(["avg_pool", "max_pool"], ([X], {"kernel_size": [2]})),
+    "conv": ([X, X[None]], {"padding": 1}),
     "cholesky": ([X @ X.T], {}),
     "cross": ([np.float32([1, 2, 3]), np.float32([0, 1, 5])], {}),
     "einsum": ([X, X], {"subscripts": "ij,kj"}),
@@ -281,7 +283,8 @@ def case(op):
 
 
 @pytest.mark.parametrize("op", sorted(FUNCTIONS))
-def test_every_op_can_be_a_node(session, op):
+def test_every_op_can_be_a_node(request, op):
+    session = request.getfixturevalue("strict_session" if op == "conv" else "session")
     operands, attributes = case(op)
     direct = session.run(op, *operands, **attributes)
     expected = [x.numpy() for x in (direct if isinstance(direct, tuple) else [direct])]
