@@ -47,7 +47,7 @@ class Interpreter:
     """
 
     def __init__(self, session: Variables) -> None:
-        if not isinstance(workspace := session._device, Workspace):
+        if not isinstance(workspace := session._writable, Workspace):
             raise InvalidArgumentError("an Interpreter cannot be used inside a td.function")
         self._workspace = workspace
         self._types: list[Type | None] = []

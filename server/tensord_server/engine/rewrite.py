@@ -68,7 +68,9 @@ def _range(low: int, high: int, message: str) -> Attributes:
 def _is_known_within(graph: Graph, value: int, bounds: Attributes) -> bool:
     if value < len(graph.inputs):
         return False
-    op, _, attributes = graph.nodes[value - len(graph.inputs)]
+    op, operands, attributes = graph.nodes[value - len(graph.inputs)]
+    if op == "reshape" and operands[0] >= len(graph.inputs):
+        op, _, attributes = graph.nodes[operands[0] - len(graph.inputs)]
     (_, high), (_, low), _ = bounds
     if op == "constant":
         elements = attributes[0][1].array()
