@@ -182,3 +182,22 @@ def test_a_step_that_timed_out_leaves_later_sessions_alone(server):
         first, second = client.session(), client.session()
         first["n"], second["m"] = 1, 2
         assert [{k: int(v) for k, v in x.items()} for x in (first, second)] == [{"n": 1}, {"m": 2}]
+
+
+def test_a_resent_step_gets_its_reply_though_its_session_cannot_be_loaded(tmp_path):
+    with (
+        Server(tmp_path, max_memory="24MiB") as server,
+        Proxy(port_of(server.address)) as proxy,
+        td.connect(proxy.address) as client,
+        server.connect() as direct,
+    ):
+        s = client.session("evicted")
+        s.update(n=0, ballast=np.zeros(16 << 20, np.uint8))
+        proxy.drop_replies()
+        future = count.submit(s)
+        wait_until(lambda: int(direct.session("evicted")["n"]) == 1)
+        direct.session()["ballast"] = np.zeros(16 << 20, np.uint8)
+        proxy.cut()
+        assert int(future.result()) == 1
+        with pytest.raises(td.ResourceExhaustedError, match="loading the session"):
+            count(s)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import Error, FailedPreconditionError, NotFoundError, StaleError
+from tensord.ir.errors import FailedPreconditionError, NotFoundError, StaleError
 from tensord.ir.graph import Node
 from tensord.ir.types import Name, Type, spell
 from tensord.remote.connection import Connection
@@ -70,9 +70,11 @@ class RemoteBackend:
         chain = message.commands[0].chain = self._chain
 
         def on_done(request: Request) -> None:
+            if future.done():
+                return
             try:
                 future.set_result(finish(self._reply(request), request))
-            except Error as error:
+            except Exception as error:
                 # The types were updated as if it had applied.
                 self.types = None
                 if isinstance(error, StaleError) and self._chain == chain:

@@ -8,7 +8,9 @@ That layer frees a call when its last event is taken, or when a signal interrupt
 ask for another event then would crash the process. So `_due` may err low, but never high.
 """
 
+import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,11 +19,20 @@ import grpc._cython.cygrpc as cygrpc
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _OPENED, _ENDED, _SENT, _RECEIVED = range(4)
+_LOCKING = (threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__)
 
 
 class Ended(Exception):
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         self.code, self.details = code, details
+
+
+def unlock_after(interrupt: BaseException) -> None:
+    """Frees the channel's lock, if the interrupt came as grpcio was taking or leaving it."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_code in _LOCKING:
+            with contextlib.suppress(RuntimeError):  # This thread does not hold it.
+                frame.f_locals["self"].release()
 
 
 class Call:

@@ -31,7 +31,7 @@ class Client:
         self._connection = connection
         self._server = RemoteBackend(connection)
         # Collection can start while the connection's lock is held, so close from its own thread.
-        weakref.finalize(self, connection.defer, connection.close)
+        weakref.finalize(self, connection.defer, connection.close).atexit = False
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
@@ -94,14 +94,14 @@ class Client:
     def models(self) -> list[Model]:
         """The operator's models, those that failed to load included, and published functions."""
         listed = self._server.ask(list_models=pb.ListModelsRequest()).list_models.models
-        return [Model(self._connection, message) for message in listed]
+        return [Model(self, message) for message in listed]
 
     def model(self, name: str) -> Model:
         """A model that is ready. If it is not, the error says why."""
         if not name:
             raise InvalidArgumentError("a model's name cannot be empty")
         listed = self._server.ask(list_models=pb.ListModelsRequest(name=name)).list_models.models
-        return Model(self._connection, listed[0])
+        return Model(self, listed[0])
 
     def load_model(self, name: str) -> Model:
         """Loads, or loads again, a model that the operator has provided. For administrators."""

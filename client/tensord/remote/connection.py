@@ -3,14 +3,21 @@
 One thread reads replies at a time. A blocking caller that finds nobody reading reads for itself,
 since handing a reply from one thread to another costs a fifth of a round trip. Otherwise the pump
 thread reads until nothing is pending.
+
+Ctrl-C can stop a caller between any two lines. `send` then gives up that one request and the
+stream, so no state here may be left in a form that those two steps don't repair.
 """
 
+import atexit
 import collections
+import contextlib
 import functools
+import os
 import queue
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 
 import grpc
@@ -22,7 +29,7 @@ from tensord.ir.errors import (
     FailedPreconditionError,
     UnavailableError,
 )
-from tensord.remote.call import Ended
+from tensord.remote.call import Ended, unlock_after
 from tensord.remote.request import Request, Traffic
 from tensord.remote.stream import Stream
 from tensord.v1 import runtime_pb2 as pb
@@ -30,6 +37,8 @@ from tensord.wire.errors import from_status
 
 # How long calls wait for a server that cannot be reached, unless their timeout is shorter.
 RECONNECT_SECONDS = 30.0
+# After this long a silence, the server may have forgotten what it applied, so nothing is resent.
+_RESEND_SECONDS = 300.0
 _PING_SECONDS = 1.0
 # Submitting blocks while this much is unanswered.
 _WINDOW_COMMANDS = 2048
@@ -41,6 +50,7 @@ _RETRYABLE = (
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 )
+_PUMP = object()
 
 
 class Connection:
@@ -55,18 +65,25 @@ class Connection:
         self._metadata = [("tensord-client", secrets.token_hex(16))]
         if token:
             self._metadata.append(("authorization", f"Bearer {token}"))
+        # Once it takes no more commands: why.
+        self._closed: str | None = None
 
         # Guards all below. It is never held while waiting on the network.
         self._lock = threading.Lock()
-        self._has_room = threading.Condition(self._lock)
         self._stream: Stream | None = None
-        # The last stream that we ended ourselves. Its next reader finds out, and opens another.
+        # The last stream that we ended ourselves. Its reader finds out, and opens another.
         self._cancelled: Stream | None = None
         self._sequence = 0
+        # The last sequence that went on any stream before the present one.
+        self._sent_before = 0
         self._pending: dict[int, Request] = {}
         self._pending_bytes = 0
-        self._is_reading = False
-        self._is_closed = False
+        # The request whose caller is reading, or `_PUMP`, or None.
+        self._reader: object = None
+        # Those that the reader has taken and has yet to finish.
+        self._answered: collections.deque[Request] = collections.deque()
+        # By the wall clock, which also counts the time that the machine sleeps.
+        self._heard_at = time.time()
         # Since when and why the server cannot be reached.
         self._outage: tuple[float, str] | None = None
 
@@ -76,77 +93,103 @@ class Connection:
         self.defer = self._chores.put
         for work in (self._pump, self._keep):
             threading.Thread(target=work, name=f"tensord{work.__name__}", daemon=True).start()
+        _connections.add(self)
+
+    # Sending
 
     def send(
         self, request: Request, message: pb.ExecuteRequest, attachments: Sequence[HostArray] = ()
     ) -> None:
         """Sends the message's one command. Unless the request has `on_done`, waits for its end."""
+        if self._closed:
+            raise FailedPreconditionError(self._closed)
+        try:
+            self._enqueue(request, message, attachments)
+            if request.latch is not None:
+                request.latch.acquire()
+            elif self._reader is request:
+                while not request.is_done:
+                    self._receive()
+                self._stop_reading(request)
+        except BaseException as error:
+            unlock_after(error)
+            self._abandon([request], lambda _: UnavailableError("the call was interrupted"))
+            if self._reader is request:
+                self._finish_answered()
+                self._stop_reading(request)
+            raise
+
+    def _enqueue(
+        self, request: Request, message: pb.ExecuteRequest, attachments: Sequence[HostArray]
+    ) -> None:
         command = message.commands[0]
         request.session = session = command.session
-        request.deadline = time.monotonic() + self.timeout
-        blocks = request.on_done is None
+        request.sent_at = request.first_in_line_at = time.monotonic()
+        request.sends = attachments
         with self._lock:
-            if self._is_closed:
-                raise FailedPreconditionError("the client is closed")
-            request.sequence = command.sequence = self._sequence = self._sequence + 1
-            self._pending[request.sequence] = request
+            if self._closed:
+                raise FailedPreconditionError(self._closed)
+            self._sequence = request.sequence = self._sequence + 1
+            command.sequence = command.acknowledged = self._sequence
             for oldest in self._pending.values():
                 if oldest.session == session:
                     command.acknowledged = oldest.sequence
                     break
-            request.message, request.sends = message.SerializeToString(), attachments
-            request.size = size = len(request.message)
+            request.message = message.SerializeToString()
+            size = len(request.message)
             if attachments:
-                request.size = size = size + sum(array.nbytes for array in attachments)
+                size += sum(array.nbytes for array in attachments)
+            request.size = size
+            self._pending[request.sequence] = request
             self._pending_bytes += size
-            reads = blocks and not self._is_reading
-            if blocks and not reads:
+            if request.on_done is not None:
+                self._wake_pump()
+            elif self._reader is None:
+                self._reader = request
+            else:
                 request.latch = threading.Lock()
                 request.latch.acquire()
-            elif not self._is_reading and not blocks:
-                self._pump_wakes.put(None)
-            self._is_reading = True
-            request.traffic.round_trips += 1
-            request.traffic.bytes_sent += size
             if self._stream is not None:
                 self._stream.send(request)
-        if blocks:
-            self._wait(request)
+            request.traffic.round_trips += 1
+            request.traffic.bytes_sent += size
 
     def wait_for_room(self) -> None:
-        if self._is_full():
-            with self._has_room:
-                self._has_room.wait_for(lambda: not self._is_full())
+        while len(self._pending) >= _WINDOW_COMMANDS or self._pending_bytes >= _WINDOW_BYTES:
+            if self._closed:
+                return
+            time.sleep(0.001)
 
-    def _is_full(self) -> bool:
-        return len(self._pending) >= _WINDOW_COMMANDS or self._pending_bytes >= _WINDOW_BYTES
+    # Reading
 
-    def _wait(self, request: Request) -> None:
-        try:
-            if request.latch is not None:
-                request.latch.acquire()
-            while not request.is_done:
-                self._receive()
-        except BaseException:
-            self._abandon([request], lambda: UnavailableError("the call was interrupted"))
-            raise
-        finally:
-            if request.latch is None:
-                with self._lock:
-                    self._is_reading = bool(self._pending)
-                    if self._is_reading:
-                        self._pump_wakes.put(None)
+    def _wake_pump(self) -> None:
+        """Has the pump read, unless somebody is. Hold the lock."""
+        if self._reader is None:
+            self._reader = _PUMP
+            self._pump_wakes.put(None)
+
+    def _stop_reading(self, request: Request) -> None:
+        with self._lock:
+            if self._reader is request:
+                self._reader = None
+                if self._needs_reader() or self._closed:
+                    self._wake_pump()
+
+    def _needs_reader(self) -> bool:
+        # gRPC keeps a cancelled stream's socket until the stream has been read to its end.
+        return bool(self._pending) or (self._stream is not None and self._stream is self._cancelled)
 
     def _pump(self) -> None:
-        while not self._is_closed:
+        while True:
             self._pump_wakes.get()
-            while self._has_pending_or_stop_reading():
+            while self._reader is _PUMP:
+                with self._lock:
+                    if not self._needs_reader():
+                        self._reader = None
+                        if self._closed:
+                            return self._channel.close()
+                        break
                 self._receive()
-
-    def _has_pending_or_stop_reading(self) -> bool:
-        with self._lock:
-            self._is_reading = bool(self._pending)
-            return self._is_reading
 
     def _receive(self) -> None:
         if (stream := self._stream or self._open()) is None:
@@ -156,15 +199,16 @@ class Connection:
         except Ended as end:
             return self._broke(stream, end.code, end.details)
         except MemoryError:
-            return self._broke(stream, grpc.StatusCode.DATA_LOSS, "no memory here for the reply")
+            no_memory = "this process has no memory for a reply; the step may have applied"
+            return self._abandon(self._all_pending(), lambda _: UnavailableError(no_memory))
+        self._heard_at = time.time()
         if self._outage is not None:
             self._outage = None
             for session in +self.attended:
                 self.defer(functools.partial(self._ping, session))
-        answered = []
         with self._lock:
             for reply in replies:
-                if (request := self._take(reply.sequence)) is not None:
+                if (request := self._pending.get(reply.sequence)) is not None:
                     request.reply = reply
                     request.traffic.bytes_received += (
                         size if len(replies) == 1 else reply.ByteSize()
@@ -172,15 +216,36 @@ class Connection:
                     if attachments and reply.attachments:
                         request.attachments = attachments
                         request.traffic.bytes_received += sum(reply.attachments)
-                    answered.append(request)
-        for request in answered:
-            request.finish()
-        return None
+                    self._answered.append(request)
+                    self._take(request)
+        return self._finish_answered()
+
+    def _finish_answered(self) -> None:
+        while self._answered:
+            self._answered[0].finish()
+            self._answered.popleft()
+
+    def _take(self, request: Request) -> bool:
+        """Removes a request from those pending, and says whether it was. Hold the lock."""
+        if is_pending := self._pending.pop(request.sequence, None) is not None:
+            self._pending_bytes = self._pending_bytes - request.size if self._pending else 0
+        return is_pending
+
+    def _all_pending(self) -> list[Request]:
+        with self._lock:
+            return list(self._pending.values())
+
+    # Failures
 
     def _open(self) -> Stream | None:
+        if time.time() - self._heard_at > _RESEND_SECONDS:
+            sent = [r for r in self._all_pending() if r.sequence <= self._sent_before]
+            lost = "the connection was lost for too long to tell whether the step applied"
+            self._abandon(sent, lambda _: UnavailableError(lost))
         with self._lock:
             if self._stream is None and self._pending:
-                self._stream = Stream(self._channel, self._metadata, self._count_chunk)
+                metadata = [*self._metadata, ("tensord-resent", str(self._sent_before))]
+                self._stream = Stream(self._channel, metadata, self._count_chunk)
                 for request in self._pending.values():
                     self._stream.send(request)
             return self._stream
@@ -192,46 +257,43 @@ class Connection:
         stream.cancel()
         with self._lock:
             self._stream = None
+            resent, self._sent_before = self._sent_before, self._sequence
             pending = list(self._pending.values())
         if stream is self._cancelled:
             return
         if code not in _RETRYABLE:
-            self._abandon(pending, lambda: from_status(code, details))
+            # A refusal of this stream says nothing of what an earlier one brought.
+            unknown = UnavailableError(f"the step may have applied; the server now says: {details}")
+            self._abandon(
+                pending, lambda r: unknown if r.sequence <= resent else from_status(code, details)
+            )
             return
         if self._outage is not None:
             time.sleep(0.05)
         self._outage = (self._outage[0] if self._outage else time.monotonic(), details)
 
-    def _take(self, sequence: int) -> Request | None:
-        """Removes a request from those pending. Hold the lock."""
-        if (request := self._pending.pop(sequence, None)) is not None:
-            if self._pending_bytes >= _WINDOW_BYTES or len(self._pending) >= _WINDOW_COMMANDS - 1:
-                self._has_room.notify_all()
-            self._pending_bytes -= request.size
-        return request
-
-    def _abandon(self, requests: Sequence[Request], error: Callable[[], Error]) -> None:
+    def _abandon(self, requests: Sequence[Request], error: Callable[[Request], Error]) -> None:
         """Fails requests. The stream goes too, as it may be sending from their callers' arrays."""
         with self._lock:
-            taken = [request for request in requests if self._take(request.sequence)]
+            taken = [request for request in requests if self._take(request)]
             self._cancelled = self._stream
             if self._stream is not None:
                 self._stream.cancel()
+            self._wake_pump()
+            self._pump_wakes.put(None)
         for request in taken:
-            request.error = error()
+            request.error = error(request)
             request.finish()
 
     def _keep(self) -> None:
         """Runs chores, enforces deadlines, and keeps a stream open."""
         last_sequence, last_active = 0, 0.0
-        while not self._is_closed:
-            try:
+        while not self._closed:
+            # A chore fails if the client was closed meanwhile.
+            with contextlib.suppress(queue.Empty, Error):
                 self._chores.get(timeout=min(0.25, self.timeout / 8))()
-            except queue.Empty:
-                pass
-            except Error:
-                continue  # The client was closed meanwhile.
-            self._fail_overdue()
+            if self._pending:
+                self._fail_overdue()
             if self._pending or self._sequence != last_sequence:
                 last_sequence, last_active = self._sequence, time.monotonic()
             elif last_sequence and time.monotonic() > last_active + _PING_SECONDS:
@@ -243,36 +305,56 @@ class Connection:
         self.send(ignored, pb.ExecuteRequest(commands=[pb.Command(session=session)]))
 
     def _fail_overdue(self) -> None:
-        now, outage = time.monotonic(), self._outage
-        # A request is overdue if its deadline is before this.
-        cutoff = now
-        if outage is not None and now - outage[0] >= self.patience:
-            cutoff += max(self.timeout - self.patience, 0)
-        with self._lock:
-            oldest = next(iter(self._pending.values()), None)
-            if oldest is None or oldest.deadline > cutoff:
-                return
-            overdue = [request for request in self._pending.values() if request.deadline <= cutoff]
+        now, outage, pending = time.monotonic(), self._outage, self._all_pending()
         if outage is not None:
-            message = f"cannot reach the server at {self.address}: {outage[1]}"
-            self._abandon(overdue, lambda: UnavailableError(message))
-        else:
+            since = now - min(self.patience, self.timeout)
+            if overdue := [r for r in pending if max(r.sent_at, outage[0]) <= since]:
+                message = f"cannot reach the server at {self.address}: {outage[1]}"
+                self._abandon(overdue, lambda _: UnavailableError(message))
+            return
+        # A call's time starts when those before it in its session are answered.
+        firsts: dict[str, Request] = {}
+        for request in pending:
+            if request.session and firsts.setdefault(request.session, request) is not request:
+                request.first_in_line_at = now
+        since = now - self.timeout
+        if overdue := [r for r in pending if firsts.get(r.session, r).first_in_line_at <= since]:
             message = f"no reply within {self.timeout:g} s; the step may still apply"
-            self._abandon(overdue, lambda: DeadlineExceededError(message))
+            self._abandon(overdue, lambda _: DeadlineExceededError(message))
 
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            pending = list(self._pending.values())
-        self._abandon(pending, lambda: UnavailableError("the client was closed during the call"))
-        self._pump_wakes.put(None)
-        self._channel.close()
+    # Ending
 
     def drain(self) -> None:
-        """Waits until every command sent so far is answered or has failed."""
+        """Waits until every session's commands so far are answered or have failed."""
         last = self._sequence
-        while True:
-            with self._lock:
-                if not any(r.session and r.sequence <= last for r in self._pending.values()):
-                    return
+        while not self._closed and any(
+            r.session and r.sequence <= last for r in self._all_pending()
+        ):
             time.sleep(0.002)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        with self._lock:
+            self._closed = "the client is closed"
+        message = "the client was closed during the call"
+        self._abandon(self._all_pending(), lambda _: UnavailableError(message))
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_submitted_calls() -> None:
+    for connection in list(_connections):
+        connection.drain()
+
+
+def _disown() -> None:
+    """The server would take a child's commands for resends of its parent's."""
+    for connection in list(_connections):
+        connection._closed = "a client cannot be used after a fork; connect again in this process"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

@@ -1,7 +1,7 @@
 """A model on the server, whose state lives in the session that it is called with."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensord.array.expr import CURRENT, HOST, READ, Expr, common_device, value
 from tensord.array.tensor import Tensor, as_expr
@@ -9,7 +9,6 @@ from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError
 from tensord.ir.ports import Port
 from tensord.ir.types import Name
 from tensord.remote.backend import RemoteBackend
-from tensord.remote.connection import Connection
 from tensord.remote.request import Request
 from tensord.tracing.backend import Handle, Pin
 from tensord.tracing.future import Future
@@ -19,6 +18,9 @@ from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import values
 from tensord.wire.framing import Attachments
 from tensord.wire.ports import decode_port
+
+if TYPE_CHECKING:
+    from tensord.remote.client import Client
 
 PUBLISHED = "tensord_function"
 
@@ -33,7 +35,7 @@ class Ports(dict[str, Port]):
 class Model:
     """Get one from `Client.model`, and call it as `model(session, name=value, ...)`."""
 
-    def __init__(self, connection: Connection, message: pb.Model) -> None:
+    def __init__(self, client: "Client", message: pb.Model) -> None:
         self.name, self.platform, self.batches = message.name, message.platform, message.batches
         # "ready", "failed" or "unloaded", and why its last load failed.
         self.status, self.error = message.status, message.error
@@ -41,7 +43,7 @@ class Model:
             Ports({port.name: decode_port(port) for port in ports})
             for ports in (message.inputs, message.outputs, message.state)
         )
-        self._connection = connection
+        self._client = client
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.inputs} -> {self.outputs})"
@@ -82,7 +84,7 @@ class Model:
             for name, x in inputs.items()
         ]
         workspace = _workspace(session, exprs)
-        backend = _backend(workspace) if workspace else RemoteBackend(self._connection)
+        backend = _backend(workspace) if workspace else RemoteBackend(self._client._connection)
         pins: dict[Expr, Pin] = {}
         is_plain = not (workspace and workspace.has_reads) and not any(e.is_pending for e in exprs)
         with contextlib.nullcontext() if is_plain or workspace is None else workspace.lock:

@@ -58,9 +58,10 @@ def definition_of(program: Program) -> Definition:
 class Request:
     """It ends with either `reply` or `error`: an error here means that no reply came."""
 
-    sequence: int
+    sequence = 0
     session: str
-    deadline: float
+    sent_at: float
+    first_in_line_at: float
     # The serialized command, and its attachments.
     message: bytes
     sends: Sequence[HostArray]
@@ -81,8 +82,9 @@ class Request:
         self.traffic, self.definition, self.on_done = traffic, definition, on_done
 
     def finish(self) -> None:
+        """It may be called again, if an interrupt cut it short."""
         self.is_done = True
         if self.on_done is not None:
             self.on_done(self)
-        elif self.latch is not None:
+        elif self.latch is not None and self.latch.locked():
             self.latch.release()

@@ -271,7 +271,9 @@ class RuntimeServicer(object):
         The metadata `tensord-client` names the client with a random id that outlives the stream. Every
         command may be retried: after a broken stream, send the unanswered ones again in order, and each
         that had applied gets its first reply. A failed command does not end the stream. The scratch
-        sessions that a client has used are kept for as long as it has a stream open.
+        sessions that a client has used are kept for as long as it has a stream open. The metadata
+        `tensord-resent` may give the last sequence sent on earlier streams; if the server cannot tell
+        whether such a command had applied, it answers UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

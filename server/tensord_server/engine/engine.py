@@ -81,6 +81,7 @@ class Engine:
         # Share before running: an input that is also an output must not be overwritten.
         for i in plan.passed_through:
             values[i] = inputs[i].share()
+            values[i].check_intact()
         if not plan.output_types:
             return [values[i].share() for i in plan.sources]
 

@@ -149,6 +149,9 @@ class Buffer:
         """The array, as an argument that the executable consumes. Only after a `claim`."""
         return self._surviving(self.storage.array)
 
+    def check_intact(self) -> None:
+        self._surviving(self.storage.array)
+
     def forget_if_consumed(self) -> None:
         """Call after a failed run, which may have taken the array all the same."""
         if isinstance(self.storage.array, jax.Array) and self.storage.array.is_deleted():

@@ -59,7 +59,10 @@ class Actions(ModelActions):
             context.tenant, request.name, request.parent, request.must_exist, ttl, request.compile
         )
         if context.client:
-            self._registry.clients.visitor(session, context.client).opens += 1
+            is_new = context.client not in session.visitors
+            visitor = self._registry.clients.visitor(session, context.client)
+            visitor.opens += 1
+            visitor.is_guest = visitor.is_guest or (is_new and bool(request.name))
         listing = functools.partial(
             self.list_variables, context, session, pb.ListVariablesRequest()
         )
@@ -126,10 +129,11 @@ class Actions(ModelActions):
     async def close_session(
         self, context: Context, session: Session, _: object
     ) -> pb.CloseSessionResponse:
-        if not session.name:
+        visitor = context.visitor
+        if visitor is not None and (session.name or visitor.is_guest or visitor.opens > 1):
+            self._registry.leave(session, visitor)
+        elif not session.name:
             await self._registry.end(session, "was closed")
-        elif context.visitor is not None:
-            self._registry.leave(session, context.visitor)
         return pb.CloseSessionResponse()
 
     async def delete_session(

@@ -1,6 +1,7 @@
 """Applies a stream's commands in order, each at most once."""
 
 import asyncio
+import collections
 import functools
 import time
 from collections.abc import Callable
@@ -8,7 +9,13 @@ from typing import Any, TypeAlias
 
 import cachetools
 
-from tensord.ir.errors import Error, FailedPreconditionError, StaleError
+from tensord.ir.errors import (
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
+    StaleError,
+    UnavailableError,
+)
 from tensord.ir.types import parse_name
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import failure
@@ -27,16 +34,17 @@ from tensord_server.store.store import Outcome
 Deliver: TypeAlias = Callable[[Packet], None]
 
 _REMEMBERED_CHAINS = 16
+_WAIT_FOR_COMMITS = ("list_variables", "get_stats", "close_session")
 
 
 class Commands:
     def __init__(self, actions: Actions, registry: Registry, engine: Engine) -> None:
         self._actions, self._registry, self._engine = actions, registry, engine
-        # Creating and deleting have no session to keep their replies in.
-        self._created: cachetools.LRUCache[tuple[str, int], asyncio.Future[Packet]] = (
+        # These have no session to keep their replies in.
+        self._remembered: cachetools.LRUCache[tuple[str, int], asyncio.Future[Packet]] = (
             cachetools.LRUCache(1024)
         )
-        self._deleted: cachetools.LRUCache[tuple[str, int], Packet] = cachetools.LRUCache(4096)
+        self._deletions: collections.deque[tuple[str, int]] = collections.deque(maxlen=1024)
 
     def submit(
         self,
@@ -56,21 +64,19 @@ class Commands:
         ):
             if isinstance(definition, Error):
                 return deliver(failure(command.sequence, definition))
-            task = self._created.get(key) or asyncio.ensure_future(
+            task = self._remembered.get(key) or asyncio.ensure_future(
                 self._for_server(command, context, perform)
             )
-            if action == "create_session":
-                self._created[key] = task
+            if action in ("create_session", "unload_model"):
+                self._remembered[key] = task
             task.add_done_callback(lambda done: deliver(done.result()))
         elif action is None and not command.session:
             deliver(_packet(*_new_reply(command), context))
-        elif action == "delete_session" and key in self._deleted:
-            deliver(self._deleted[key])
         else:
             try:
                 session = self._registry.find(context.tenant, command.session)
             except Error as error:
-                return deliver(failure(command.sequence, error))
+                return deliver(self._not_run(command, context, error))
             work: Call | Error | None = definition if isinstance(definition, Error) else None
             try:
                 if isinstance(definition, Definition):
@@ -103,54 +109,73 @@ class Commands:
         deliver: Deliver,
     ) -> None:
         sequence, client = command.sequence, context.client
+        visitor = session.visitors.get(client)
+        is_repeat = visitor is not None and sequence <= visitor.sequence
+        if session.journal is not None and (is_repeat or action in _WAIT_FOR_COMMITS):
+            # These must not fail with a commit that they have no part in.
+            await self._registry.durability.settle(session)
         needs_variables = action not in NEED_NO_VARIABLES and (action or command.pins)
-        try:
-            if session.fate is not None or (needs_variables and not session.is_resident):
+        if session.fate is not None or (
+            needs_variables and not is_repeat and not session.is_resident
+        ):
+            try:
                 await self._registry.wake(session)
-        except Exception as error:
-            return deliver(
-                self._deleted.get((client, sequence)) or failure(sequence, public_error(error))
-            )
-        visitor = context.visitor = self._registry.clients.visitor(session, client)
+            except Exception as error:
+                return deliver(self._not_run(command, context, public_error(error)))
+            visitor = None
+        visitor = context.visitor = visitor or self._registry.clients.visitor(session, client)
         if sequence <= visitor.sequence:
             used = FailedPreconditionError(f"sequence {sequence} is not above {visitor.sequence}")
-            packet = visitor.replies.get(sequence) or failure(sequence, used)
-        else:
-            try:
-                _prepare(command, session, visitor)
-                message, reply = _new_reply(command)
-                context.mode = check_mode(command.compile)
-                if context.release_upload is not None:
-                    context.release_upload()
-                if type(work) is Call:
-                    await work.perform(self._engine, context, session, reply)
-                elif isinstance(work, Error):
-                    raise work
-                elif action is None:
-                    visitor.opens = visitor.opens or 1
-                else:
-                    request = getattr(command, action)
-                    response = await getattr(self._actions, action)(context, session, request)
-                    _set_response(reply, action, response)
-                packet = _packet(message, reply, context)
-            except Exception as error:
-                packet = _refusal(command, public_error(error), session, visitor)
-            # Until a session is loaded, we don't know which commands it has applied.
-            if session.is_resident or session.change is not None:
-                visitor.sequence, visitor.replies[sequence] = sequence, packet
-            if action == "delete_session" and session.fate is not None:
-                self._deleted[client, sequence] = packet
+            return deliver(visitor.replies.get(sequence) or failure(sequence, used))
+        # Until a session is loaded, we don't know which commands it has applied.
+        is_recorded = session.is_resident
+        try:
+            _prepare(command, session, visitor)
+            message, reply = _new_reply(command)
+            context.mode = check_mode(command.compile)
+            if context.release_upload is not None:
+                context.release_upload()
+            if type(work) is Call:
+                await work.perform(self._engine, context, session, reply)
+            elif isinstance(work, Error):
+                raise work
+            elif action is None:
+                visitor.opens = visitor.opens or 1
+            else:
+                request = getattr(command, action)
+                response = await getattr(self._actions, action)(context, session, request)
+                _set_response(reply, action, response)
+            packet = _packet(message, reply, context)
+        except Exception as error:
+            packet = _refusal(command, public_error(error), session, visitor)
+        if action == "delete_session" and session.fate is not None:
+            self._deletions.append((client, sequence))
+        if is_recorded:
+            visitor.sequence, visitor.replies[sequence] = sequence, packet
         session.last_used = time.monotonic()
-        if session.journal is None:
+        if session.journal is None or not is_recorded:
             return deliver(packet)
 
         outcome, must_wait = self._registry.durability.commit(session, client)
-        if outcome is None or (outcome.done() and not needs_variables):
+        if outcome is None:
             return deliver(packet)
         outcome.add_done_callback(functools.partial(_land, visitor, sequence, packet, deliver))
         if must_wait:
             await outcome
         return None
+
+    def _not_run(self, command: pb.Command, context: Context, error: Error) -> Packet:
+        """The reply to a command whose session is gone or cannot be loaded."""
+        if not isinstance(error, NotFoundError):
+            if context.is_resent:
+                error = UnavailableError(f"the step may have applied before it was resent: {error}")
+        elif command.HasField("delete_session") and (
+            context.is_resent or (context.client, command.sequence) in self._deletions
+        ):
+            message, reply = _new_reply(command)
+            reply.delete_session.SetInParent()
+            return _packet(message, reply, context)
+        return failure(command.sequence, error)
 
 
 def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:

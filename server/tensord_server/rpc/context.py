@@ -33,6 +33,8 @@ class Context:
     received: Sequence[HostArray] = ()
     # Ends the reservation for `received`, once buffers are about to count for it.
     release_upload: Callable[[], None] | None = None
+    # Whether the client has sent this command on an earlier stream.
+    is_resent: bool = False
     mode: str = ""
     visitor: Visitor | None = None
     # The buffers behind the reply's attachments.

@@ -51,6 +51,8 @@ class Stream:
         self._commands, self._memory = commands, memory
         # Once false, commands are dropped unanswered, and their client will send them again.
         self.is_accepting = True
+        resent = dict(rpc.invocation_metadata() or ()).get("tensord-resent", "")
+        self._resent = int(resent[:20]) if resent.isascii() and resent.isdigit() else 0
         self._definitions = Definitions()
         self._upload: _Upload | None = None
         self._outbox: collections.deque[Packet] = collections.deque()
@@ -125,6 +127,7 @@ class Stream:
             definition = error  # Its chunks will be dropped, as no upload is waiting.
         self._unanswered += 1
         context = Context(self._caller, self._client, Attachments())
+        context.is_resent = command.sequence <= self._resent
         return self._commands.submit(command, context, definition, self._deliver)
 
     def _add_chunk(self, chunk: memoryview | None) -> None:
@@ -138,6 +141,7 @@ class Stream:
         self._unanswered += 1
         received = upload.assembler.arrays
         context = Context(self._caller, self._client, Attachments(), received, upload.release)
+        context.is_resent = upload.command.sequence <= self._resent
 
         def deliver(packet: Packet) -> None:
             upload.release()

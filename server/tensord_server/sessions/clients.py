@@ -51,7 +51,8 @@ class Clients:
 
     def is_attended(self, session: Session) -> bool:
         return any(
-            self._clients[client].streams and (visitor.opens or not session.name)
+            self._clients[client].streams
+            and (visitor.opens or not (session.name or visitor.is_guest))
             for client, visitor in session.visitors.items()
         )
 

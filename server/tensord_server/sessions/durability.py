@@ -29,10 +29,17 @@ class Durability:
         session.change = Change(session.variables, (), {})
         self._resident.add(session)
 
+    async def settle(self, session: Session) -> None:
+        """Waits until its commits have landed or failed, and their replies have gone."""
+        if session.journal is not None and session.journal.outcome is not None:
+            # A callback runs after those added before it, even if the future is done already.
+            settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            session.journal.outcome.add_done_callback(lambda _: settled.set_result(None))
+            await settled
+
     async def load(self, session: Session) -> dict[str, Visitor]:
         """Makes it resident, and returns what the store knows of its clients."""
-        if session.journal is not None and session.journal.outcome is not None:
-            await session.journal.outcome
+        await self.settle(session)
         self.unload(session)
         try:
             loaded = await self._loader.load(session.id)
@@ -69,8 +76,7 @@ class Durability:
         return journal.outcome, must_wait
 
     async def delete(self, session: Session) -> None:
-        if session.journal is not None and session.journal.outcome is not None:
-            await session.journal.outcome
+        await self.settle(session)
         if error := await self.store.commit(Commit(Log(session.id), deletes_session=True)):
             raise error
         await asyncio.create_task(self.store.give_back())

@@ -35,6 +35,7 @@ _MAX_PATCH_BYTES = 64 << 20
 _MIN_PATCH_BYTES = 16 << 10
 # A log is replaced by one full record when the rest of it outgrows both this and that record.
 _MIN_LOG_BYTES = 64 << 10
+# The most that a record holds of one client's replies, newest first.
 _MAX_REPLY_BYTES = 16 << 20
 
 
@@ -174,11 +175,15 @@ def _add_progress(record: Record, client: str, visitor: Visitor, *, everything: 
     """Replies of commands that wrote nothing go along too, since a resend cannot run them again."""
     oldest = next(iter(visitor.replies), visitor.sequence + 1)
     progress = record.progress.add(client=client, sequence=visitor.sequence, acknowledged=oldest)
+    room = _MAX_REPLY_BYTES
     for sequence in reversed(visitor.replies):
         if sequence <= visitor.stored_sequence and not everything:
             break
         message, attachments, _ = visitor.replies[sequence]
-        if attachments and sum(array.nbytes for array in attachments) > _MAX_REPLY_BYTES:
+        size = len(message) + sum([array.nbytes for array in attachments])
+        if size <= room:
+            room -= size
+        else:
             lost = UnavailableError("the command ran, but a restart lost its large reply")
             message, attachments, _ = failure(sequence, lost)
         progress.replies.add(

@@ -197,7 +197,7 @@ class Registry:
         self._remove(session, how)
 
     def leave(self, session: Session, visitor: Visitor) -> None:
-        """A client closes a named session."""
+        """A client closes a session that stays."""
         visitor.opens = max(visitor.opens - 1, 0)
         if not visitor.opens:
             visitor.handles.clear()

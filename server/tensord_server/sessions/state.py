@@ -53,6 +53,8 @@ class Visitor:
     broken_chains: tuple[int, ...] = ()
     # How many times the client has opened the session and not closed it.
     opens: int = 0
+    # It opened another's scratch session by its id, so its close does not free it.
+    is_guest: bool = False
 
     def handle(self, id_: int) -> Buffer:
         if id_ not in self.handles:

@@ -31,6 +31,10 @@ class LogRecord(NamedTuple):
     is_full: bool
     data: bytes
 
+    @property
+    def is_long(self) -> bool:
+        return len(self.data) > 8192
+
 
 @dataclass(slots=True)
 class Content:
@@ -75,7 +79,7 @@ class Commit:
     @property
     def is_plain(self) -> bool:
         """Whether it is no more than a new record."""
-        is_record = self.record is not None and not self.record.is_full
+        is_record = self.record is not None and not (self.record.is_full or self.record.is_long)
         return is_record and not (self.held or self.released or self.description)
 
 

@@ -11,7 +11,7 @@ from tensord.wire.framing import allocate
 from tensord_server.store import sqlite
 from tensord_server.store.changes import Description, LogRecord
 from tensord_server.store.checksums import checksum
-from tensord_server.store.schema import chunks, contents, functions, records, sessions
+from tensord_server.store.schema import chunks, contents, functions, long_records, records, sessions
 
 _CHUNKS = (
     sa.select(chunks.c.start, chunks.c.checksum, chunks.c.data)
@@ -67,7 +67,15 @@ class Reader:
         return found
 
     def log(self, session: str) -> list[LogRecord]:
-        query = sa.select(records).where(records.c.session == session).order_by(records.c.version)
+        is_same = sa.and_(
+            *(long_records.c[key] == records.c[key] for key in ("session", "version"))
+        )
+        query: sa.Executable = (
+            sa.select(*list(records.c)[:-1], sa.func.coalesce(records.c.data, long_records.c.data))
+            .outerjoin(long_records, is_same)
+            .where(records.c.session == session)
+            .order_by(records.c.version)
+        )
         log: list[LogRecord] = []
         with self._connect() as connection:
             for _, version, variables, size, is_full, check, data in connection.execute(query):

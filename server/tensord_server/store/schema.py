@@ -40,9 +40,19 @@ records = Table(
     # 1 if it holds the whole state, as the first of a log must.
     Column("is_full", Integer, nullable=False),
     Column("checksum", BigInteger, nullable=False),
-    Column("data", LargeBinary, nullable=False),
+    # NULL if it is in `long_records`.
+    Column("data", LargeBinary),
     # One tree rather than two, so that a small commit writes one page.
     sqlite_with_rowid=False,
+)
+
+# To compare a key in `records`, SQLite reads its whole row, so a long one would slow the others.
+long_records = Table(
+    "long_records",
+    metadata,
+    Column("session", Text, primary_key=True),
+    Column("version", BigInteger, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
 )
 
 contents = Table(

@@ -27,7 +27,7 @@ _PIECE_BYTES = 8 * CHUNK_BYTES
 # While the disk commits this quickly, small commits skip the hop to the writer's thread.
 _QUICK_SECONDS = 0.001
 _QUICK_RECORD_BYTES = 16 << 10
-# Free pages get reused and are slow to give back. So that waits for a pause this long in the writing
+# Free pages get reused, and are slow to give back. So that waits for a pause this long in writes
 # of contents, unless they are most of the file.
 _IDLE_SECONDS = 0.5
 _MOSTLY_FREE = 0.7

@@ -10,7 +10,15 @@ from tensord.ir.errors import FailedPreconditionError
 from tensord_server.store import schema, sqlite
 from tensord_server.store.changes import Commit, Content, LogRecord
 from tensord_server.store.checksums import checksum
-from tensord_server.store.schema import chunks, contents, functions, holds, records, sessions
+from tensord_server.store.schema import (
+    chunks,
+    contents,
+    functions,
+    holds,
+    long_records,
+    records,
+    sessions,
+)
 
 CHUNK_BYTES = 1 << 20
 # Well below any database's limit on a statement's parameters.
@@ -37,6 +45,7 @@ def _unused_contents() -> sa.Executable:
 _UNUSED = _unused_contents()
 _EXISTING = sa.select(contents.c.id).where(contents.c.id.in_(sa.bindparam("ids", expanding=True)))
 _ADD_CHUNK, _ADD_CONTENT, _ADD_HOLD = chunks.insert(), contents.insert(), holds.insert()
+_ADD_LONG_RECORD = long_records.insert()
 _DROP_CHUNKS = chunks.delete().where(chunks.c.content == sa.bindparam("id"))
 _DROP_CONTENT = contents.delete().where(contents.c.id == sa.bindparam("id"))
 _DROP_HOLD = holds.delete().where(
@@ -80,19 +89,20 @@ class Writer:
             raise
 
     def commit(self, commits: Sequence[Commit]) -> bool:
-        """Writes all or none. Returns whether that freed any content."""
+        """Writes all or none. Returns whether that may have freed much space."""
         if len(commits) == 1 and commits[0].is_plain:
             self._append(commits[0].log.session, commits[0].record)
             return False
         with self._transaction():
             released = [id_ for commit in commits for id_ in self._apply(commit)]
-            return self._collect(released)
+            return self._collect(released) or any(c.record and c.record.is_long for c in commits)
 
     def _apply(self, commit: Commit) -> Sequence[int]:
         session = commit.log.session
         if commit.deletes_session:
             self._execute(sessions.delete().where(sessions.c.id == session))
-            self._execute(records.delete().where(records.c.session == session))
+            for table in (records, long_records):
+                self._execute(table.delete().where(table.c.session == session))
             dropped = holds.delete().where(holds.c.session == session).returning(holds.c.content)
             return self._execute(dropped).scalars().all()
         if commit.description is not None:
@@ -114,11 +124,14 @@ class Writer:
             return
         version, variables, variable_bytes, is_full, data = record
         check = checksum(data, session, version, is_full)
-        row = session, version, variables, variable_bytes, int(is_full), check, data
-        self._cursor.execute(self._add_record, row)
+        row = session, version, variables, variable_bytes, int(is_full), check
+        self._cursor.execute(self._add_record, (*row, None if record.is_long else data))
+        if record.is_long:
+            self._execute(_ADD_LONG_RECORD, {"session": session, "version": version, "data": data})
         if is_full and version > 1:
-            older = records.c.session == session, records.c.version < version
-            self._execute(records.delete().where(*older))
+            for table in (records, long_records):
+                older = table.c.session == session, table.c.version < version
+                self._execute(table.delete().where(*older))
 
     def _add(self, content: Content) -> None:
         size = len(content.data())
