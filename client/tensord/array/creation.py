@@ -166,30 +166,32 @@ def linspace(
     return asarray(values, dtype=dtype, device=device)
 
 
-def _diagonals(rows: int, columns: int) -> Tensor:
-    """For each place in a matrix, the diagonal that it is on."""
-    rows, columns = as_shape((rows, columns))
-    return iota(columns) - iota(rows)[:, None]
+def _diagonal(rows: int, columns: int, k: int) -> tuple[Tensor, Tensor]:
+    """Each column's number, and for each row the column at which it meets diagonal `k`."""
+    rows, columns, k = as_shape((rows, columns, k))
+    return iota(columns), iota(rows)[:, None] + max(-rows, min(k, columns))
 
 
 @takes_blame
 def eye(
     n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: Any = None
 ) -> Tensor:
-    on_diagonal = _diagonals(n_rows, n_rows if n_cols is None else n_cols) == k
-    return astype(on_diagonal, _number_dtype("eye", dtype), device=device)
+    column, crossing = _diagonal(n_rows, n_rows if n_cols is None else n_cols, k)
+    return astype(column == crossing, _number_dtype("eye", dtype), device=device)
 
 
 @takes_blame
 def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:
     x = matrices(x)
-    return where(_diagonals(*x.shape[-2:]) <= k, x, False)
+    column, crossing = _diagonal(x.shape[-2], x.shape[-1], k)
+    return where(column <= crossing, x, False)
 
 
 @takes_blame
 def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
     x = matrices(x)
-    return where(_diagonals(*x.shape[-2:]) >= k, x, False)
+    column, crossing = _diagonal(x.shape[-2], x.shape[-1], k)
+    return where(column >= crossing, x, False)
 
 
 def matrices(x: TensorLike) -> Tensor:

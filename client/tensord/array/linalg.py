@@ -277,9 +277,10 @@ def trace(x: TensorLike, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
 
 
 def _extreme(x: Tensor, largest: bool, axis: Axes, keepdims: bool = False) -> Tensor:
-    """Of magnitudes, so the largest of none is 0."""
-    reduce = reductions.min if not largest else reductions.max if x.size else reductions.sum
-    return reduce(x, axis=axis, keepdims=keepdims)
+    """Of magnitudes, so the largest of none is 0, and the least is infinite."""
+    if not x.size:
+        return reductions.sum(x, axis=axis, keepdims=keepdims) + (0 if largest else math.inf)
+    return (reductions.max if largest else reductions.min)(x, axis=axis, keepdims=keepdims)
 
 
 @takes_blame

@@ -15,7 +15,8 @@ def total(counts: Expr) -> int:
             "the result's shape depends on data, which a traced function cannot see; "
             "give size= to nonzero, repeat or unique_*, or select with where"
         )
-    wide = astype(counts, dtypes.int64)
+    is_mask = counts.type.dtype == dtypes.bool_
+    wide = astype(counts, dtypes.counter(counts.type.size) if is_mask else dtypes.int64)
     summed = record("sum", (wide,), (("axis", (0,)), ("keepdims", False)))
     return int(counts.device.fetch([summed])[0])
 

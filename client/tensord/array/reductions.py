@@ -74,7 +74,9 @@ def any(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tenso
 
 @takes_blame
 def count_nonzero(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return sum(astype(x, dtypes.bool_), axis=axis, keepdims=keepdims)
+    mask = astype(x, dtypes.bool_)
+    narrow = dtypes.counter(_count(mask, axis))
+    return astype(sum(mask, axis=axis, dtype=narrow, keepdims=keepdims), dtypes.int64)
 
 
 def widened(x: TensorLike) -> tuple[Tensor, DType]:

@@ -84,14 +84,14 @@ def searchsorted(
 def isin(x1: TensorLike, x2: TensorLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals any of `x2`."""
     x, members = asarray(x1), reshape(x2, -1)
-    if not members.size:
-        return full_like(x, bool(invert), dtype=dtypes.bool_)
-    if not {KINDS[x.dtype], KINDS[members.dtype]} <= {"i", "u"}:
-        members = astype(members, dtypes.promote(x.dtype, members.dtype))
-    members = sort(members)
-    # An integer that wraps in the cast finds a candidate, which the exact comparison refuses.
-    candidates = members[searchsorted(members[:-1], astype(x, members.dtype))]
-    return candidates != x if invert else candidates == x
+    dtype = dtypes.promote(x.dtype, members.dtype)
+    is_lossy = KINDS[dtype] == "f" and {KINDS[x.dtype], KINDS[members.dtype]} == {"i", "u"}
+    # No dtype holds both uint64 and a signed one, but what they have in common is not negative.
+    operands = (astype(t, dtypes.uint64 if is_lossy else dtype)._expr for t in (x, members))
+    found = Tensor(record("isin", tuple(operands)))
+    if is_lossy:
+        found &= astype(x, dtypes.int64) >= 0
+    return ~found if invert else found
 
 
 @takes_blame

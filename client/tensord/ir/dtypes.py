@@ -104,6 +104,11 @@ def accumulator(dtype: DType) -> DType:
     return {"b": int64, "i": int64, "u": uint64}.get(KINDS[dtype], dtype)
 
 
+def counter(most: int) -> DType:
+    """The narrowest dtype that counts this far, and so the fastest."""
+    return int16 if most < 2**15 else int32 if most < 2**31 else int64
+
+
 @functools.cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     """The least and greatest values of an integer dtype."""

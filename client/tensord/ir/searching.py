@@ -25,10 +25,19 @@ def _true_places(mask: TensorType, *, size: int) -> TensorType:
     return TensorType(dtypes.int64, (size,))
 
 
+def _require_searchable(vector: TensorType, x: TensorType) -> None:
+    _require_ordered(vector)
+    if len(vector.shape) != 1 or vector.dtype != x.dtype:
+        raise InvalidArgumentError(f"needs a vector of the dtype of {x}, not {vector}")
+
+
+def _isin(x: TensorType, members: TensorType) -> TensorType:
+    _require_searchable(members, x)
+    return TensorType(dtypes.bool_, x.shape)
+
+
 def _searchsorted(ordered: TensorType, x: TensorType, *, side: str) -> TensorType:
-    _require_ordered(ordered)
-    if len(ordered.shape) != 1 or ordered.dtype != x.dtype:
-        raise InvalidArgumentError(f"needs a vector of the dtype of {x}, not {ordered}")
+    _require_searchable(ordered, x)
     if side not in ("left", "right"):
         raise InvalidArgumentError(f"side is 'left' or 'right', not {side!r:.60}")
     return TensorType(dtypes.int64, x.shape)
@@ -43,6 +52,7 @@ def _top_places(x: TensorType, *, k: int, largest: bool) -> TensorType:
 
 
 SEARCHING_RULES: dict[str, Callable[..., TensorType]] = {
+    "isin": _isin,
     "searchsorted": _searchsorted,
     "top_places": _top_places,
     "true_places": _true_places,

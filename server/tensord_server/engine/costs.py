@@ -13,10 +13,11 @@ _SCRATCH_FACTORS = {
     **dict.fromkeys(["sort", "argsort", "top_places"], 7),
     **dict.fromkeys(FACTORS, 10),
     "fourier": 12,
+    "isin": 12,
     "true_places": 24,
 }
 # About how often these touch each element.
-_PASSES = dict.fromkeys(["sort", "argsort", "top_places", "searchsorted", "fourier"], 16)
+_PASSES = dict.fromkeys(["sort", "argsort", "top_places", "searchsorted", "isin", "fourier"], 16)
 # What a node costs before it touches any element, counted in elements.
 _NODE_WORK = 2000
 # How many times over JAX traces a body: a gradient has a forward pass and a longer backward one.

@@ -20,6 +20,7 @@ from tensord.ir.errors import OutOfBoundsError
 from tensord.ir.graph import Node
 from tensord.ir.indexing import Key, native_index, selected_shape
 from tensord.ir.types import Shape, TensorType
+from tensord_server.engine.complex_cases import with_complex_cases
 from tensord_server.engine.learning_kernels import LEARNING_KERNELS, conv
 from tensord_server.engine.linalg_kernels import LINALG_KERNELS
 from tensord_server.engine.searching_kernels import SEARCHING_KERNELS
@@ -48,6 +49,7 @@ def kernel_for(node: Node, xp: ModuleType) -> Kernel:
     else:
         kernel = getattr(xp, node.op)
         kernel = functools.partial(kernel, **dict(node.attributes)) if node.attributes else kernel
+    kernel = with_complex_cases(node.op, xp, kernel)
     return _on_bits(kernel) if xp is not np and node.op in _MOVES else kernel
 
 
@@ -123,6 +125,10 @@ def _log2(xp: ModuleType, x: Array) -> Array:
 
 def _log10(xp: ModuleType, x: Array) -> Array:
     # In float32, each library misses the exponent of some powers of ten.
+    if xp is not np and x.dtype == dtypes.float32:
+        near = xp.log10(x)
+        miss = jax.lax.stop_gradient(near - xp.round(near))
+        return xp.where(xp.abs(miss) < 2**-23 * xp.abs(near), near - miss, near)
     return xp.log10(x.astype(dtypes.promote(x.dtype, dtypes.float64))).astype(x.dtype)
 
 
@@ -308,8 +314,8 @@ def _extreme(name: str) -> Kernel:
         result = getattr(x, name)(**where)
         if xp is np or KINDS[x.dtype] != "f":
             return result
-        # XLA drops NaN from 4,096 elements up.
-        return xp.where(xp.isnan(x).any(**where), xp.nan, result)
+        # XLA drops NaN from 4,096 elements up. A sum finds one many times faster than `any`.
+        return xp.where(xp.isnan(xp.abs(x).sum(**where)), xp.nan, result)
 
     return kernel
 
@@ -345,7 +351,6 @@ KERNELS: dict[str, Kernel] = {
     "argmin": _in_float32(lambda xp, x, *, axis: x.argmin(axis)),
     "cumulative_sum": _in_float32(_cumulative_sum),
     "cumulative_prod": _in_float32(lambda xp, x, *, axis: xp.cumprod(x, axis, x.dtype)),
-    "argsort": _in_float32(lambda xp, x, *, axis: xp.argsort(x, axis=axis, stable=True)),
     "matmul": _in_float32(lambda xp, a, b: a @ b),
     "fourier": _fourier,
     "conv": _in_float32(conv),

@@ -12,6 +12,9 @@ from tensord.ir.dtypes import KINDS
 
 Array: TypeAlias = Any
 
+# From this many elements up.
+_PACKING_PAYS = 1024
+
 
 def _sort(xp: ModuleType, x: Array, *, axis: int) -> Array:
     if xp is not np or x.dtype.itemsize == 1:
@@ -24,6 +27,35 @@ def _sort(xp: ModuleType, x: Array, *, axis: int) -> Array:
             if (tied := is_tied(before)).any():
                 after[is_tied(after)] = before[tied]
     return result
+
+
+def _argsort(xp: ModuleType, x: Array, *, axis: int) -> Array:
+    if xp is not np or x.dtype.itemsize != 4 or x.size < _PACKING_PAYS or x.shape[axis] > 2**32:
+        return xp.argsort(x, axis=axis, stable=True)
+    # With its place below it each key is distinct, so the far faster unstable sort will do.
+    packed = _ordered_bits(x).astype(dtypes.int64) << 32
+    packed |= np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
+    packed.sort(axis)
+    packed &= 2**32 - 1
+    return packed
+
+
+def _ordered_bits(x: Array) -> Array:
+    """As int32 in the same order. Zeros are equal, and NaNs are equal and greatest."""
+    bits = x.view(dtypes.int32)
+    if KINDS[x.dtype] != "f":
+        return bits if KINDS[x.dtype] == "i" else bits ^ np.int32(-(2**31))
+    keys = (bits & np.int32(2**31 - 1)) * ((bits >> 31) | 1)
+    keys[np.isnan(x)] = 2**31 - 1
+    return keys
+
+
+def _isin(xp: ModuleType, x: Array, members: Array) -> Array:
+    if xp is np or members.size == 0:
+        return xp.asarray(xp.isin(x, members))
+    # JAX would compare all pairs.
+    members = xp.sort(members)
+    return members[xp.searchsorted(members[:-1], x)] == x
 
 
 def _searchsorted(xp: ModuleType, ordered: Array, x: Array, *, side: str) -> Array:
@@ -53,7 +85,13 @@ def _top_places(xp: ModuleType, x: Array, *, k: int, largest: bool) -> Array:
         keys = xp.where(xp.isnan(x), nan, xp.where(x == 0, 0, x if largest else -x))
     else:
         keys = x if largest else ~x
-    return jax.lax.top_k(keys, k)[1].astype(dtypes.int64)
+    if keys.dtype == dtypes.float32 and max(k, 2) < x.shape[-1] and jax.default_backend() == "cpu":
+        # Without the algebraic simplifier `top_k` sorts each row, and only this spelling reaches
+        # XLA's selection, which is exact and stable. For one element it would reduce instead.
+        places = jax.lax.approx_max_k(keys, max(k, 2), recall_target=1.0)[1][..., :k]
+    else:
+        places = jax.lax.top_k(keys, k)[1]
+    return places.astype(dtypes.int64)
 
 
 def _top_of_rows(x: Array, k: int, largest: bool) -> Array:
@@ -77,6 +115,8 @@ def _ranked(x: Array, descending: bool) -> Array:
 
 
 SEARCHING_KERNELS: dict[str, Callable[..., Array]] = {
+    "argsort": _argsort,
+    "isin": _isin,
     "searchsorted": _searchsorted,
     "sort": _sort,
     "top_places": _top_places,
