@@ -17,27 +17,28 @@ NUMBERS = [td.bool, *INTEGERS, *FLOATS, *COMPLEX]
 LARGE = 5000
 
 
-def check(cases, *, ulps=0):
+def check(cases, *, ulps=0, normwise=False):
     """`cases` maps a label to a tensor and the array that it must equal.
 
     Dtypes, shapes and the signs of zeros count. Floats may be off by `ulps` epsilons.
+    With `normwise`, those are epsilons of the largest element or of 1, and zeros have no sign.
     """
     assert cases
     results = td.Optional(*[tensor for tensor, _ in cases.values()]).numpy()
     problems = [
         f"{label}: {problem}"
         for (label, (_, expected)), result in zip(cases.items(), results, strict=True)
-        if (problem := _difference(result, np.asarray(expected), ulps))
+        if (problem := _difference(result, np.asarray(expected), ulps, normwise))
     ]
     assert not problems, "\n".join(problems)
 
 
 @np.errstate(all="ignore")
-def _difference(result, expected, ulps):
+def _difference(result, expected, ulps, normwise):
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return f"{result.dtype}{result.shape} instead of {expected.dtype}{expected.shape}"
     if result.dtype in FLOATS + COMPLEX:
-        same = _are_close(result, expected, ulps)
+        same = _are_close(result, expected, ulps, normwise)
     else:
         same = np.asarray(result == expected)
     if same.all():
@@ -46,11 +47,14 @@ def _difference(result, expected, ulps):
     return f"{result.ravel()[wrong]} instead of {expected.ravel()[wrong]} at {wrong}"
 
 
-def _are_close(result, expected, ulps):
+def _are_close(result, expected, ulps, normwise):
     info = ml_dtypes.finfo(expected.dtype)
     wide = td.complex128 if expected.dtype in COMPLEX else td.float64
     a, b = result.astype(wide), expected.astype(wide)
     same = (a == b) | (np.isnan(a) & np.isnan(b))
+    if normwise:
+        scale = np.max(abs(b), initial=1, where=np.isfinite(b))
+        return same | (abs(a - b) <= ulps * float(info.eps) * scale)
     if ulps:
         # Arithmetic may flush what is below the smallest normal number.
         allowed = ulps * float(info.eps) * abs(b) + float(info.smallest_normal) * (b != 0)

@@ -337,8 +337,11 @@ def test_reductions_and_products_take_every_dtype(s, dtype):
 
 def test_every_public_function_has_a_case():
     no_ops = {"connect", "function", "local", "options", "sync", "trace"}
+    # These have theirs in tests/learning.
+    learning = {"cond", "grad", "scan", "stop_gradient", "value_and_grad", "while_loop"}
     public = {name for name in td.__all__ if inspect.isfunction(getattr(td, name))}
-    assert public - no_ops == {
-        name for table in (UNARY, BINARY, *TABLES.values()) for name in table
-    }
-    assert set(td.nn.__all__) == set(NN)
+    # And these in test_standard.py and test_linalg.py.
+    elsewhere = {*array_api_strict.__all__, "einsum"}
+    here = {name for table in (UNARY, BINARY, *TABLES.values()) for name in table}
+    assert public - no_ops - learning - elsewhere == here - elsewhere
+    assert set(td.nn.__all__) == {*NN, "avg_pool", "conv", "max_pool"}

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tensord as td
+from tensord.ir.rules import infer
+from tensord.ir.types import TensorType
 
 
 def ones(dtype, *shape):
@@ -93,6 +95,35 @@ MISTAKES = [
     (lambda: td.nn.top_k(X, 4), "top_k", "float32[2, 3]"),
     (lambda: td.nn.top_k(X, 1.5), "top_k", "1.5"),
     (lambda: td.nn.one_hot(X, 3), "one_hot", "float32[2, 3]"),
+    (lambda: td.linalg.inv(X), "inv", "square"),
+    (lambda: td.linalg.svd(FLAGS), "svd", "rank 2"),
+    (lambda: td.linalg.det(WORDS[None]), "det", "string"),
+    (lambda: td.linalg.solve(X[:, :2], Y), "solve", "2 equations cannot have 4"),
+    (lambda: td.linalg.qr(X, mode="r"), "qr", "'r'"),
+    (lambda: td.linalg.svd(td.ones((1 << 20, 1))), "svd", "over 268435456 elements"),
+    (lambda: td.linalg.matrix_power(X, 2), "matrix_power", "float32[2, 3]"),
+    (lambda: td.linalg.matrix_norm(X, ord=3), "matrix_norm", "not 3"),
+    (lambda: td.linalg.cross(Y, Y), "cross", "size 3"),
+    (lambda: td.fft.fft(X, n=0), "fft", "0 points"),
+    (lambda: td.fft.fft(X, norm="both"), "fft", "'both'"),
+    (lambda: td.fft.rfft(WAVES), "rfft", "complex64[2]"),
+    (lambda: td.fft.fftn(X, s=(2,), axes=(0, 1)), "fftn", "differ in length"),
+    (lambda: td.einsum("ij,jk", X, Y), "einsum", "3 != 4"),
+    (lambda: td.einsum("ii", X), "einsum", "both 2 and 3"),
+    (lambda: td.einsum("ij->k", X), "einsum", "'k'"),
+    (lambda: td.einsum("i", X), "einsum", "rank 2"),
+    (lambda: td.einsum("i,j", FLAGS), "einsum", "1 operands"),
+    (lambda: td.searchsorted(X, 1), "searchsorted", "float32[2, 3]"),
+    (lambda: td.searchsorted(INDICES, 1, side="up"), "searchsorted", "'up'"),
+    (lambda: td.nonzero(1), "nonzero", "scalar"),
+    (lambda: td.unique_values(X, size=-1), "unique_values", "-1"),
+    (lambda: td.repeat(X, -1), "repeat", "-1 times"),
+    (lambda: td.repeat(X, INDICES), "repeat", "int32[2]"),
+    (lambda: td.diff(X, n=-1), "diff", "-1"),
+    (lambda: td.meshgrid(INDICES, indexing="yx"), "meshgrid", "'yx'"),
+    (lambda: td.finfo(td.int8), "finfo", "int8"),
+    (lambda: td.isdtype(td.int8, "whole"), "isdtype", "'whole'"),
+    (lambda: td.broadcast_shapes((2,), (3,)), "broadcast_shapes", "2 != 3"),
     (lambda: X[2], "gather", "index 2 is out of bounds for axis 0 with size 2"),
     (lambda: X[2**64], "gather", str(2**64)),
     (lambda: X[0, 0, 0], "gather", "float32[2, 3]"),
@@ -117,6 +148,45 @@ def test_a_mistake_raises_at_once_and_names_the_op(mistake, op, detail):
         mistake()
     assert str(caught.value).startswith(f"{op}: ")
     assert detail in str(caught.value)
+
+
+def fourier(**changed):
+    return "fourier", {"axes": (0,), "kind": "fftn", "lengths": (2,), "norm": "ortho"} | changed
+
+
+# Nodes that no function records, but that a hand-written graph can hold.
+BAD_NODES = [
+    ([WAVES], *fourier(kind="fftshift")),
+    ([WAVES], *fourier(lengths=(1 << 40,))),
+    ([WAVES], *fourier(axes=(), lengths=())),
+    ([WAVES], *fourier(axes=(-1,))),
+    ([CUBE], "svd", {"full": False, "vectors": True}),
+    ([X], "qr", {"full": "yes"}),
+    ([X, X], "qr", {"full": True}),
+    ([ones(td.float32, 2, 2), ones(td.float32, 3, 2, 2)], "solve", {}),
+    ([X], "top_places", {"k": 4, "largest": True}),
+    ([X], "top_places", {"k": 1.5, "largest": True}),
+    ([FLAGS], "true_places", {"size": -1}),
+    ([INDICES], "true_places", {"size": 1}),
+    ([INDICES, X], "searchsorted", {"side": "left"}),
+]
+
+
+@pytest.mark.parametrize(("operands", "op", "attributes"), BAD_NODES)
+def test_a_rule_refuses_what_its_kernel_cannot_take(operands, op, attributes):
+    types = tuple(TensorType(x.dtype, x.shape) for x in operands)
+    with pytest.raises(td.InvalidArgumentError, match=f"^{op}: "):
+        infer(op, types, tuple(attributes.items()))
+
+
+def test_a_huge_order_of_differences_is_refused_before_anything_is_recorded():
+    with pytest.raises(td.ResourceExhaustedError, match="above the limit"):
+        td.diff(td.zeros(1 << 40), n=1 << 39)
+
+
+def test_a_decomposition_is_admitted_by_its_scratch_and_not_its_result(session):
+    with pytest.raises(td.ResourceExhaustedError):
+        td.linalg.svdvals(td.ones((16_000, 16_000), dtype=td.float32)).numpy()
 
 
 def test_a_composed_function_speaks_of_its_own_operands():
