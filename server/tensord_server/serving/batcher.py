@@ -40,21 +40,27 @@ class Batcher:
         # Calls that can run together, oldest group first.
         self._waiting: dict[Hashable, list[_Call]] = {}
         self._is_busy = False
+        # Whether the last run was for one call, as it is while there is one caller.
+        self._was_alone = True
         # How long the last run took, and the bytes of its inputs.
         self._last = (QUICK_SECONDS, 1)
 
     async def run(self, inputs: Arrays, network: Network | None = None) -> dict[str, HostArray]:
         """`network` is a session's own instance, if it has one."""
         nbytes = sum([array.nbytes for array in inputs.values()])
-        if network is None and (key := self._key(inputs)) is not None:
+        if network is None and self._axes:
             loop = asyncio.get_running_loop()
-            call = _Call(inputs, nbytes, loop.create_future())
-            self._waiting.setdefault(key, []).append(call)
             if not self._is_busy:
                 self._is_busy = True
                 # Not at once, so that the other commands of this message can join it.
                 loop.call_soon(self._start)
-            return await call.future
+                # Unless none are likely: then the wait would only delay this one's reply.
+                if self._was_alone and self._is_quick(nbytes):
+                    return self._timed(self._network, inputs, nbytes)
+            if (key := self._key(inputs)) is not None:
+                call = _Call(inputs, nbytes, loop.create_future())
+                self._waiting.setdefault(key, []).append(call)
+                return await call.future
         work = network or self._network
         if self._is_quick(nbytes):
             return self._timed(work, inputs, nbytes)
@@ -66,7 +72,7 @@ class Batcher:
         rows = set()
         for name, array in inputs.items():
             if (axis := self._axes.get(name)) is None:
-                if not self._axes or array.nbytes > _MAX_COMPARED_BYTES:
+                if array.nbytes > _MAX_COMPARED_BYTES:
                     return None
                 key.append((name, array.shape, to_bytes(array)))
             elif axis < array.ndim:
@@ -89,11 +95,14 @@ class Batcher:
         return outputs
 
     def _start(self) -> None:
+        if not self._waiting:
+            self._is_busy = False
+            return
         key = next(iter(self._waiting))
         group = self._waiting.pop(key)
         sizes = itertools.accumulate(call.nbytes for call in group[:MAX_BATCH_CALLS])
         count = max(sum(size <= MAX_BATCH_BYTES for size in sizes), 1)
-        calls = group[:count]
+        calls, self._was_alone = group[:count], count == 1
         if group[count:]:
             self._waiting[key] = group[count:]
         if self._is_quick(sum([call.nbytes for call in calls])):
