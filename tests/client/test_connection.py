@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import psutil
+import pytest
 
 import tensord as td
 from servers import wait_until
@@ -109,3 +110,31 @@ def test_looking_at_another_s_scratch_session_does_not_free_it(client, session):
     with td.connect(client.address) as other, other.session(session.id, create=False) as seen:
         assert int(seen["n"]) == 1
     assert int(session["n"]) == 1
+
+
+def test_a_variable_of_another_client_s_session_is_shared_after_its_submitted_calls(
+    client, session
+):
+    @td.function
+    def bump(s):
+        s["w"] += 1
+
+    with td.connect(client.address) as other:
+        weights = other.session(compile="never")
+        weights["w"] = td.zeros(1 << 20)
+        for _ in range(20):
+            bump.submit(weights)
+        session.update(weights)
+        assert session.stats().bytes_sent + weights.stats().bytes_received < 10_000
+        weights.close()
+    assert float(td.min(session["w"])) == 20
+
+
+def test_a_line_that_failed_on_an_old_shape_works_when_run_again(client, session):
+    session["v"] = [1, 2]
+    with td.connect(client.address) as other, other.session(session.id) as same:
+        same["v"] = [1, 2, 3]
+    with pytest.raises(td.InvalidArgumentError):
+        session["v"] += [1, 1, 1]
+    session["v"] += [1, 1, 1]
+    assert session["v"].tolist() == [2, 3, 4]

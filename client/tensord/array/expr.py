@@ -49,6 +49,9 @@ class Device:
         """Turns the expressions into leaves."""
         _current().compute(exprs)
 
+    def doubt(self) -> None:
+        """An op has refused a type, which may be one that another client has changed since."""
+
     def compute_early(self, expr: "Expr") -> None:
         """The same, but only a hint: a device that cannot compute now ignores it."""
         if (device := CURRENT.get()) is not HOST:
@@ -159,7 +162,12 @@ def record(
     op: str, operands: tuple[Expr, ...], attributes: Attributes = (), kind: type[Expr] = Expr
 ) -> Expr:
     """Applies a primitive op. Attributes are in alphabetical order."""
-    type_ = infer(op, tuple([operand.type for operand in operands]), attributes)
+    try:
+        type_ = infer(op, tuple([operand.type for operand in operands]), attributes)
+    except InvalidArgumentError:
+        for operand in operands:
+            operand.device.doubt()
+        raise
     return record_typed(op, type_, operands, attributes, kind)
 
 

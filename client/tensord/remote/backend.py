@@ -125,8 +125,15 @@ class RemoteBackend:
         finally:
             self.is_closed = True
 
-    def can_share(self, source: Backend) -> bool:
-        return isinstance(source, RemoteBackend) and source.connection is self.connection
+    def can_share(self, source: Backend, *, is_variable: bool) -> bool:
+        assert isinstance(source, RemoteBackend)
+        if source.connection is self.connection:
+            return True
+        # Handles are a client's own, but any client of the tenant can name a variable.
+        if is_variable and source.connection.identity == self.connection.identity:
+            source.connection.drain(source.session)
+            return True
+        return False
 
     def new_handle_id(self) -> int:
         return next(_handle_ids)

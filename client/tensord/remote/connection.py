@@ -56,6 +56,8 @@ _PUMP = object()
 class Connection:
     def __init__(self, address: str, channel: grpc.Channel, token: str | None, timeout: float):
         self.address, self.timeout = address, timeout
+        # Equal for connections that see the same sessions.
+        self.identity = address, token
         self.patience = RECONNECT_SECONDS
         # The bytes of large tensors moved so far, either way, for progress bars.
         self.transferred = 0
@@ -324,13 +326,13 @@ class Connection:
 
     # Ending
 
-    def drain(self) -> None:
-        """Waits until every session's commands so far are answered or have failed."""
-        last = self._sequence
-        while not self._closed and any(
-            r.session and r.sequence <= last for r in self._all_pending()
-        ):
-            time.sleep(0.002)
+    def drain(self, session: str | None = None) -> None:
+        """Waits for the commands so far of this session, or of all, to be answered or to fail."""
+        if self._closed:
+            return
+        for request in self._all_pending():
+            while request.session and session in (None, request.session) and not request.is_done:
+                time.sleep(0.002)
 
     def close(self) -> None:
         if self._closed:

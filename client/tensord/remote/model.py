@@ -132,8 +132,10 @@ def _workspace(session: Variables | None, exprs: list[Expr]) -> Workspace | None
         raise InvalidArgumentError("a model takes a session, then its inputs by name")
     device = common_device(exprs, HOST if session is None else session._device)
     device = CURRENT.get() if device is HOST else device
-    if device is not HOST and type(device) is not Workspace:
-        raise InvalidArgumentError("a model cannot be called inside a td.function")
+    if CURRENT.get().is_tracing or (device is not HOST and type(device) is not Workspace):
+        raise InvalidArgumentError(
+            "a model cannot be called inside a td.function, cond, scan, while_loop or grad"
+        )
     return device if type(device) is Workspace else None
 
 

@@ -76,8 +76,8 @@ class Backend(Protocol):
 
     def read_variable(self, name: Name) -> HostValue: ...
 
-    def can_share(self, source: "Backend") -> bool:
-        """Whether a call here may take a Handle or Shared of `source` as an argument."""
+    def can_share(self, source: "Backend", *, is_variable: bool) -> bool:
+        """Whether a call here may now take a Shared, or else a Handle, of `source`."""
 
     def new_handle_id(self) -> int:
         """An unused id. So are the next few thousand, for results whose number is unknown."""

@@ -61,6 +61,9 @@ class Workspace(Scope):
             types = self.backend.types = self.backend.list_variables()
         return types
 
+    def doubt(self) -> None:
+        self.backend.types = None
+
     # Variables
 
     def read(self, name: Name) -> Value:
@@ -243,13 +246,15 @@ class Workspace(Scope):
         return Handle(self.backend, expr.type.nbytes)
 
     def arguments(self, exprs: Sequence[Expr]) -> list[HostArray | Handle | Shared]:
-        """What to send for these leaves. Those of another client's session come in one step."""
+        """What to send for these leaves. Those that cannot be shared are fetched in one step."""
         distant: dict[Workspace, list[Expr]] = {}
         for expr in exprs:
             if (source := expr.device) is self or source is HOST:
                 continue
-            if isinstance(source, Workspace) and not self.backend.can_share(source.backend):
-                distant.setdefault(source, []).append(expr)
+            if isinstance(source, Workspace):
+                is_variable = expr.op is READ and expr not in source._overtaken
+                if not self.backend.can_share(source.backend, is_variable=is_variable):
+                    distant.setdefault(source, []).append(expr)
         fetched: dict[Expr, HostArray] = {}
         for lender, lent in distant.items():
             fetched.update(zip(lent, lender.fetch(lent), strict=True))

@@ -178,7 +178,8 @@ class Engine:
 
     def close(self) -> None:
         self.cache.close()
-        self._workers.shutdown()
+        # A step that outlasted the drain has nobody to answer, and cannot be interrupted.
+        self._workers.shutdown(wait=False, cancel_futures=True)
 
 
 def _not_interpretable(plan: Plan) -> FailedPreconditionError:

@@ -1,6 +1,5 @@
 """Puts the parts together, listens, and shuts down cleanly."""
 
-import asyncio
 import contextlib
 import fcntl
 import ipaddress
@@ -120,7 +119,7 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
         runtime.drain()
         inference.drain()
         await server.stop(_DRAIN_SECONDS)
-        await asyncio.to_thread(engine.close)
+        engine.close()
         await store.close()
         lock.close()
 
