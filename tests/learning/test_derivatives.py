@@ -161,7 +161,9 @@ def finite_differences(f, step=1e-6):
     return rises.numpy().reshape(X.shape) / (2 * step)
 
 
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize(
+    "table", [pytest.param(t, marks=pytest.mark.slow) if t == "linalg" else t for t in TABLES]
+)
 def test_gradients_match_finite_differences(client, table):
     with client.session(compile="strict"):
         found = gradients(TABLES[table], X)
@@ -171,7 +173,9 @@ def test_gradients_match_finite_differences(client, table):
     assert not wrong, {name: (found[name], expected[name]) for name in wrong}
 
 
-@pytest.mark.parametrize("dtype", [td.bfloat16, td.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [td.bfloat16, pytest.param(td.float16, marks=pytest.mark.slow)], ids=str
+)
 def test_gradients_pass_through_16_bit_floats(client, dtype):
     names = "broadcast_to concat permute_dims at.set at.add where log2 maximum relu max conv"
     cases = ELEMENTWISE | SHAPES | ALONG_AXES | NN
