@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from examples import gpt2
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
@@ -14,7 +15,6 @@ import tensord as td
 from benchmarks.contenders import Call
 from benchmarks.harness.bench import Bench, Case
 from benchmarks.harness.report import Result, Target
-from examples import gpt2
 
 LENGTH, FIRST_TOKEN = 256, 464
 CHECKED_STEPS = 4

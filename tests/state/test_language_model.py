@@ -55,4 +55,4 @@ def test_forks_fed_different_tokens_each_match_a_run_from_scratch(client, weight
 def test_the_program_prints_its_text(client, capsys, monkeypatch):
     monkeypatch.setenv("TENSORD_ADDRESS", client.address)
     gpt2.main(count=4)
-    assert capsys.readouterr().out == "The server keeps its state of emergency, and\n"
+    assert capsys.readouterr().out == "The server keeps its state of affairs, and\n"
