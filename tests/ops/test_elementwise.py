@@ -105,32 +105,29 @@ def cases(dtype, send, size=None):
     }
 
 
+def slow_but_for(*quick):
+    return [d if d in quick else pytest.param(d, marks=pytest.mark.slow) for d in NUMBERS]
+
+
+# The kernels treat each other dtype as they do one of these.
+ONE_OF_A_KIND = [td.bool, td.int8, td.int64, td.uint8, td.uint64, *FLOATS, td.complex64]
+
+
 def ulps(dtype):
     return 1 if dtype in HALVES else 16
 
 
-@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+@pytest.mark.parametrize("dtype", slow_but_for(*ONE_OF_A_KIND), ids=str)
 def test_functions_match_numpy_at_edge_values(s, dtype):
     check(cases(dtype, td.asarray, LARGE), ulps=ulps(dtype))
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [d if d == td.float32 else pytest.param(d, marks=pytest.mark.slow) for d in NUMBERS],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", slow_but_for(td.float32), ids=str)
 def test_small_tensors_give_the_same(s, dtype):
     check(cases(dtype, td.asarray), ulps=ulps(dtype))
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        d if d in (td.int32, td.uint8, td.float32) else pytest.param(d, marks=pytest.mark.slow)
-        for d in NUMBERS
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", slow_but_for(td.int32, td.uint8, td.float32), ids=str)
 def test_constants_that_the_compiler_folds_give_the_same(s, dtype):
     check(cases(dtype, lambda x: td.asarray(x).concrete()), ulps=ulps(dtype))
 
@@ -225,7 +222,7 @@ def test_strings_compare_by_their_bytes(s):
     )
 
 
-@pytest.mark.parametrize("source", NUMBERS, ids=str)
+@pytest.mark.parametrize("source", slow_but_for(*ONE_OF_A_KIND), ids=str)
 def test_astype_wraps_integers_and_saturates_floats(s, source):
     x = edge_values(source)
     if source in FLOATS:

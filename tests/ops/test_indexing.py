@@ -220,3 +220,13 @@ def test_a_variable_is_patched_without_a_copy(s, mode):
     s["table"] = getattr(s["table"].at[key], mode)(rows)
     check({mode: (s["table"], written(table, key, mode, rows))})
     assert s.stats().copies == 0
+
+
+def test_a_loop_over_a_small_tensor_fetches_it_once(session):
+    squares = td.reshape(td.arange(60), (6, 10)) ** 2
+    before = session.stats().round_trips
+    assert [int(x) for row in range(6) for x in (squares[row, 0], squares[row, -1])] == [
+        n**2 for row in range(0, 60, 10) for n in (row, row + 9)
+    ]
+    # One computes it for the first element, and one fetches it.
+    assert session.stats().round_trips - before == 2

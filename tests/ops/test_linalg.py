@@ -58,7 +58,7 @@ def test_integers_compute_as_float64_and_halves_keep_their_dtype(session):
 
 def test_functions_run_by_name(session):
     assert session.run("svd", GOOD, full_matrices=False)[1].tolist() == pytest.approx([3, 1])
-    assert session.run("rfft", [1, 0, 0, 0]).tolist() == [1, 1, 1]
+    assert session.run("fft.rfft", [1, 0, 0, 0]).tolist() == [1, 1, 1]
     assert session.run("einsum", "ii", GOOD).item() == 4
 
 

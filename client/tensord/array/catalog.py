@@ -44,6 +44,7 @@ _INTERNAL = {
     "unflatten",
     "widened",
 }
+_NAMESPACES = {"fft": fft.__all__, "linalg": linalg.__all__, "nn": nn.__all__}
 # These take all their operands as one sequence.
 _VARIADIC = {"add_n", "concat", "stack"}
 
@@ -122,14 +123,20 @@ def _positional_only(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
 
+def _unqualified(op: str) -> str:
+    namespace, _, name = op.partition(".")
+    return name if name in _NAMESPACES.get(namespace, ()) else op
+
+
 def check_op(op: str) -> None:
-    if op not in FUNCTIONS and op not in RULES:
+    if _unqualified(op) not in FUNCTIONS and op not in RULES:
         raise InvalidArgumentError(f"unknown op {op!r:.60}")
 
 
 def apply(op: str, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
     """Calls the function named `op`, or else records the primitive of that name."""
     check_op(op)
+    op = _unqualified(op)
     settings = {k: v.array() if isinstance(v, Constant) else v for k, v in attributes.items()}
     try:
         if op not in FUNCTIONS:

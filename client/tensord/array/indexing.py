@@ -1,5 +1,6 @@
 """What goes between a tensor's brackets, lowered to `gather` and `scatter`."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from tensord.array.host import from_host, literal
 from tensord.array.promotion import Operand, astype, cast_into, elementwise
 from tensord.ir import dtypes
 from tensord.ir.errors import InvalidArgumentError, OutOfBoundsError
-from tensord.ir.indexing import ELLIPSIS, OPERAND, Key, bounds_message, first_axes
+from tensord.ir.indexing import ELLIPSIS, OPERAND, Key, bounds_message, first_axes, native_index
 from tensord.ir.shapes import as_integer
 from tensord.ir.types import Shape
 
 _COMBINE = {"add": "add", "multiply": "multiply", "min": "minimum", "max": "maximum"}
+# Up to this size, a fetched value stays with its tensor.
+_KEPT_BYTES = 64 << 10
 
 
 class Selection(NamedTuple):
@@ -37,6 +40,25 @@ def gather(x: Expr, parts: tuple[Any, ...]) -> Expr:
         return record("gather", (_reshaped(x, shape), *indices), (("key", key),))
     except InvalidArgumentError as error:
         raise blame("gather", error, [x]) from None
+
+
+def element_at_hand(expr: Expr) -> dtypes.HostArray | None:
+    """The value of `x[i, j]`, if `x` is computed and its value is here or cheap to bring and keep.
+
+    A loop over the elements of a small tensor then makes one round trip rather than one for each.
+    """
+    if expr.op != "gather" or not (operands := expr.operands):
+        return None
+    (x, *indices), key = operands, dict(expr.attributes).get("key")
+    places = [index.data for index in indices if index.data is not None and not index.type.shape]
+    if x.is_pending or key is None or len(places) < len(indices):
+        return None
+    if x.data is None and (x.type.nbytes > _KEPT_BYTES or x.type.dtype == dtypes.string):
+        return None
+    whole = x.device.fetch([x])[0] if x.data is None else x.data
+    with contextlib.suppress(IndexError):  # The server has the words for it.
+        return np.array(whole[native_index(key, [place.item() for place in places])])
+    return None
 
 
 def scatter(x: Expr, parts: tuple[Any, ...], updates: Operand, mode: str) -> Expr:

@@ -186,6 +186,9 @@ class Tensor:
         """The only element, as a Python value."""
         if self.size != 1:
             raise InvalidArgumentError(f"{self._expr.type} is not a single element")
+        expr = self._expr
+        if not CURRENT.get().is_tracing and (data := indexing.element_at_hand(expr)) is not None:
+            self._rebind(value(expr.type, expr.device, data), self._variable)
         return self.numpy().item()
 
     def tolist(self) -> Any:
