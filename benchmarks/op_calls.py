@@ -74,6 +74,10 @@ SHAPES = {
     **each("eye", lambda f: lambda x: f(x.shape[0], dtype=x.dtype)),
     **each("ones zeros", lambda f: lambda x: f(x.shape, dtype=x.dtype)),
     **each("full", lambda f: lambda x: f(x.shape, 2.5, dtype=x.dtype)),
+    **each("full_like", lambda f: lambda x: f(x, 2.5)),
+    **each("ones_like zeros_like", lambda f: lambda x: f(x)),
+    **each("fft.fftfreq fft.rfftfreq", lambda f: lambda x: f(x.size // 4)),
+    **each("broadcast_arrays", lambda f: lambda row: f(row, row[:, None])),
     **each("flip matrix_transpose tril triu", lambda f: lambda x: f(x)),
     **each("fft.fftshift fft.ifftshift linalg.diagonal", lambda f: lambda x: f(x)),
     **each("broadcast_to", lambda f: lambda row: f(row, row.shape * 2)),
@@ -144,6 +148,8 @@ NN = {
     **each("nn.logsumexp", lambda f: lambda x: f(x, axis=1)),
     **each("nn.gelu", lambda f: lambda x: f(x, approximate="tanh")),
     **each("nn.one_hot", lambda f: lambda places: f(places[0], len(places), dtype=np.float32)),
+    **each("erf nn.layer_norm nn.rms_norm", lambda f: lambda x: f(x)),
+    **each("nn.attention", lambda f: lambda x, y: f(x[:, :64], y[:, :64], y[:, 64:128])),
     **each("nn.top_k", lambda f: lambda x: f(x, 4)),
 }
 

@@ -51,8 +51,15 @@ def in_jax(group: str, op: str, arrays: Mapping[str, np.ndarray]) -> Call:
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    nn = SimpleNamespace(**vars(jax.nn), top_k=jax.lax.top_k)
-    call = GROUPS[group].calls[op](SimpleNamespace(nn=nn) if group == "nn" else jax.numpy)
+    nn = SimpleNamespace(
+        **vars(jax.nn),
+        attention=lambda q, k, v: jax.nn.softmax(q @ k.T * q.shape[-1] ** -0.5) @ v,
+        layer_norm=jax.nn.standardize,
+        rms_norm=lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-7),
+        top_k=jax.lax.top_k,
+    )
+    beyond_numpy = SimpleNamespace(nn=nn, erf=jax.lax.erf)
+    call = GROUPS[group].calls[op](beyond_numpy if group == "nn" else jax.numpy)
     jitted, given = jax.jit(call), jax.device_put(chosen(call, arrays))
     return lambda: jax.block_until_ready(jitted(*given))
 
