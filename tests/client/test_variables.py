@@ -520,3 +520,22 @@ def test_an_lstm_in_single_steps_matches_one_run_whatever_the_size_of_its_state(
         assert spent.round_trips == spent.runs == 99
     # Only the sequence numbers and the program's id grow, by at most a byte each.
     assert abs(traffic[1] - traffic[0]) <= 4 * 99
+
+
+def test_one_long_string_among_many_short_ones_takes_only_its_own_size(session):
+    strings = [b"a" * 10**7, *[b"b"] * 100_000]
+    session["words"] = strings
+    assert session["words"].tolist() == strings
+
+
+def test_strings_that_are_only_moved_do_not_keep_a_step_from_compiling(strict_session):
+    @td.function
+    def train(s):
+        s["p"] = {**s["p"], "w": s["p"]["w"] - td.grad(lambda w: w * w)(s["p"]["w"])}
+        s["status"] = "trained"
+
+    strict_session.update(p={"name": "tiny", "w": 3.0}, status="new")
+    train(strict_session)
+    assert strict_session["p"].numpy() == {"name": b"tiny", "w": -3}
+    assert strict_session["status"].item() == b"trained"
+    assert strict_session.stats().compiled_runs == 1

@@ -115,3 +115,24 @@ def test_it_survives_a_kill_and_follows_a_named_parent(tmp_path):
             stub = RuntimeStub(channel)
             late = stub.CreateSession(pb.CreateSessionRequest(), wait_for_ready=True).session
             assert (run(stub, "early"), run(stub, late)) == (6, 30)
+
+
+def test_a_dict_variable_is_named_by_its_keys(client, weights, session):
+    @td.function
+    def tally(s, x):
+        s["d"] = {"sum": s["d"]["sum"] + x, "count": s["d"]["count"] + 1}
+        return s["d"]
+
+    weights["d"] = {"sum": 0.0, "count": 0}
+    model = client.publish("tally", tally, 0.0, parent=weights)
+    assert list(model.state) == ["d.sum", "d.count"]
+    assert {name: t.item() for name, t in model(session, x=5).items()} == {"sum": 5, "count": 1}
+
+
+def test_examples_that_would_make_a_useless_model_are_refused(client):
+    with pytest.raises(td.InvalidArgumentError, match="cannot make a tensor of session"):
+        client.publish("two", td.function(lambda a, b: a + b), np.float32(1))
+    with pytest.raises(td.InvalidArgumentError, match="'text' would be a constant"):
+        client.publish("is_a", td.function(lambda text: text == "a"), "a")
+    model = client.publish("is_a", td.function(lambda text: text == "a"), b"")
+    assert [bool(model(text=text)["output"]) for text in "ab"] == [True, False]

@@ -1,5 +1,6 @@
 """Python and NumPy data as arrays that tensord can send."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,16 @@ def from_host(data: Any, preferred: DType | None = None, *, copy: bool = True) -
 
 
 def _to_array(data: Any, preferred: DType | None) -> HostArray:
+    if type(data) is not np.ndarray and isinstance(
+        data, Mapping
+    ):  # NumPy would make an array of a session's names.
+        raise InvalidArgumentError(f"cannot make a tensor of {data!r:.60}")
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
     try:
-        array = np.asarray(data)
+        # NumPy's own strings would each be as long as the longest.
+        array = np.array(data, object) if isinstance(first, str | bytes) else np.asarray(data)
     except ValueError as error:
         raise InvalidArgumentError(f"cannot make a tensor of this: {error}") from None
     is_python = isinstance(data, list | tuple | range) or type(data) in dtypes.DEFAULTS

@@ -116,6 +116,15 @@ def leaves(type_: Type) -> Iterator[TensorType]:
             yield from leaves(item)
 
 
+def named_leaves(type_: Type, name: str, separator: str) -> Iterator[tuple[str, TensorType]]:
+    """Each tensor with its path of keys and positions."""
+    if isinstance(type_, TensorType):
+        yield name, type_
+        return
+    for key, item in zip(type_.keys or range(len(type_.items)), type_.items, strict=True):
+        yield from named_leaves(item, f"{name}{separator}{key}" if name else str(key), separator)
+
+
 def check_assignable(name: Name, old: Type, new: Type) -> None:
     """Raises unless a variable of type `old` may take a value of type `new`."""
     if old == new or UNSET_TYPE in (old, new):

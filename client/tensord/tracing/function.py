@@ -116,8 +116,8 @@ class Function(Generic[R]):
         self._body = body
         self._name: str = getattr(body, "__name__", type(body).__name__)
         self._signature = inspect.signature(body)
-        self._static = (static,) if isinstance(static, str) else tuple(static)
-        if unknown := [name for name in self._static if name not in self._signature.parameters]:
+        self.static = (static,) if isinstance(static, str) else tuple(static)
+        if unknown := [name for name in self.static if name not in self._signature.parameters]:
             raise InvalidArgumentError(f"{self._name} has no parameter {unknown[0]!r}")
         self._traces: dict[Structure, list[_Traced]] = {}
 
@@ -125,7 +125,7 @@ class Function(Generic[R]):
         """As a method, it has separate traces for each instance."""
         if instance is None:
             return self
-        method = Function(self._body.__get__(instance, owner), self._static)
+        method = Function(self._body.__get__(instance, owner), self.static)
         return vars(instance).setdefault(self._name, method)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
@@ -163,9 +163,9 @@ class Function(Generic[R]):
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Workspace, Structure, list[Leaf]]:
-        if kwargs or self._static:
+        if kwargs or self.static:
             bound = self._signature.bind(*args, **kwargs)
-            for name in bound.arguments.keys() & self._static:
+            for name in bound.arguments.keys() & self.static:
                 bound.arguments[name] = trees.Static(bound.arguments[name])
             args, kwargs = bound.args, bound.kwargs
         leaves: list[Leaf] = []

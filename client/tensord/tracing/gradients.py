@@ -16,7 +16,7 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
     """A function that returns what `f` does, and its gradient with respect to the first argument.
 
     That argument is a float tensor, or tuples, lists and dicts of them, and the gradient has the
-    same form. `f` returns a float scalar, or with `has_aux`, a pair of one and anything else.
+    same form. `f` returns a float scalar, or with `has_aux`, a pair of one and more tensors.
     """
 
     @functools.wraps(f, updated=())

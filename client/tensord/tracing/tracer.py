@@ -17,7 +17,7 @@ from tensord.array.options import OPTIONS
 from tensord.ir.constant import Constant, to_bytes
 from tensord.ir.errors import StaleError
 from tensord.ir.graph import Program, first_tensors, tensor_types
-from tensord.ir.types import Name, Type
+from tensord.ir.types import Name, Type, VariantType
 from tensord.tracing.backend import SMALL_BYTES
 from tensord.tracing.linearize import build_graph, pending_ops, sibling_items
 
@@ -105,7 +105,10 @@ class Tracer:
         # A scalar that is only assigned is data, not part of a computation.
         assigned = set(written)
         kinds = [self._kind(leaf, leaf in assigned) for leaf in found]
+        read_types = [leaf.source[1] for leaf in found if leaf.op is READ]
+        variants = {id(type_): type_ for type_ in read_types if type(type_) is VariantType}
         key = (
+            tuple(variants.values()),
             tuple(structure),
             tuple(kinds),
             tuple([numbers[expr] for expr in outputs]),
@@ -136,7 +139,8 @@ class Tracer:
     def _kind(self, leaf: Expr, is_assigned: bool) -> tuple[Any, Any]:
         """How a leaf enters the program, and all of it that the program depends on."""
         if leaf.op is READ and leaf.device is self._device:
-            return READ, leaf.source
+            # Without the variable's type, which is in the key once: a variant's can be long.
+            return READ, (leaf.source[0], leaf.source[2], leaf.type)
         if is_assigned or leaf.op not in (LITERAL, EMBEDDED):
             return None, leaf.type
         if leaf.op is LITERAL and OPTIONS.get().promote_constants:

@@ -82,6 +82,8 @@ class Engine:
         for i in plan.passed_through:
             values[i] = inputs[i].share()
             values[i].check_intact()
+        if plan.texts:
+            values += self._texts(plan)
         if not plan.output_types:
             return [values[i].share() for i in plan.sources]
 
@@ -151,10 +153,17 @@ class Engine:
             raise _not_interpretable(plan)
         self.memory.reserve(plan.peak_bytes, plan)
         try:
-            values = [*inputs, *self._timed(runnable.interpreted, inputs, [])[0]]
+            values = [
+                *inputs,
+                *self._texts(plan),
+                *self._timed(runnable.interpreted, inputs, [])[0],
+            ]
         finally:
             self.memory.release(plan.peak_bytes)
         return [values[i].share() for i in plan.sources]
+
+    def _texts(self, plan: Plan) -> list[Buffer]:
+        return [Buffer.of(text.type, text.array(), self.memory) for text in plan.texts]
 
     async def _wait_for_compile(self, entry: Entry, plan: Plan, counters: Counter[str]) -> Compiled:
         await self.cache.compile(entry, plan, counters)

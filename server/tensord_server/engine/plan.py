@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import NamedTuple
 
+from tensord.ir.constant import Constant
 from tensord.ir.graph import Program, first_tensors
 from tensord.ir.indexing import Key
 from tensord.ir.types import leaves
@@ -30,12 +31,22 @@ class Plan:
     def __init__(self, program: Program) -> None:
         self.program = program
         outputs, first = list(program.graph.outputs), len(program.graph.inputs)
+        # Strings cannot be compiled, so those that are only assigned or returned stay outside.
+        nodes = {
+            output: program.graph.nodes[output - first] for output in outputs if output >= first
+        }
+        texts = {
+            output: node.attributes[0][1]
+            for output, node in nodes.items()
+            if node.op == "constant" and program.graph.types[output].dtype.hasobject
+        }
+        self.texts: list[Constant] = list(texts.values())
         replacements: dict[int, int] = {}
         written: dict[int, int] = {}
         for input_, position in _replacements(program):
             output = outputs[position]
             is_alike = program.graph.types[output] == program.graph.types[input_]
-            if output >= first and is_alike and output not in replacements:
+            if output >= first and is_alike and output not in replacements and output not in texts:
                 replacements[output], written[output] = input_, position
         # JAX gives donated inputs to the outputs of their type in order, so lead with these.
         computed = sorted(replacements, key=replacements.__getitem__)
@@ -53,16 +64,19 @@ class Plan:
                     self.places.setdefault(written[output], []).append(place)
                     outputs += node.inputs[2:]
         computed += [o for o in dict.fromkeys(outputs) if o >= first and o not in replacements]
+        computed = [output for output in computed if output not in texts]
         self.graph = subgraph(program.graph, computed, checked=True)
 
-        # Where to find each of those outputs among the inputs followed by the graph's outputs.
-        numbers = {output: number for number, output in enumerate(computed, first)}
+        # Where to find each of those outputs among the inputs, the texts and the graph's outputs.
+        numbers = {output: number for number, output in enumerate([*texts, *computed], first)}
         self.sources = [numbers.get(output, output) for output in outputs]
         self.passed_through = {source for source in self.sources if source < first}
         self.output_types = [self.graph.types[output] for output in self.graph.outputs]
         self.used = sorted({i for node in self.graph.nodes for i in node.inputs if i < first})
         graphs = list(self.graph.walk())
-        self.has_strings = any(type_.dtype.hasobject for graph in graphs for type_ in graph.types)
+        touched = [self.graph.types[i] for i in self.used]
+        touched += [type_ for graph in graphs for type_ in graph.types[len(graph.inputs) :]]
+        self.has_strings = any(type_.dtype.hasobject for type_ in touched)
         ops = {node.op for graph in graphs for node in graph.nodes}
         self.compiled_only = sorted(ops & COMPILED_ONLY)
         self.branches = not ops.isdisjoint(_BRANCHING)

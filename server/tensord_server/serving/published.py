@@ -3,7 +3,7 @@
 from tensord.ir.errors import InvalidArgumentError, NotFoundError
 from tensord.ir.graph import Program
 from tensord.ir.ports import Port
-from tensord.ir.types import Name, TensorType, spell
+from tensord.ir.types import Name, TensorType, named_leaves, spell
 from tensord.remote.model import PUBLISHED
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.serving.model import Model, ModelCall, Tensors, Vet
@@ -32,9 +32,9 @@ class PublishedFunction(Model):
         self.inputs = _ports("parameters", inputs, program.parameters)
         self.outputs = _ports("results", outputs, program.result_types)
         self.state = {
-            spell(variable): Port(spell(variable), *type_)
+            path: Port(path, *leaf)
             for variable, type_ in program.writes.items()
-            if isinstance(type_, TensorType)
+            for path, leaf in named_leaves(type_, spell(variable), ".")
         }
         if program.reads and not parent:
             raise InvalidArgumentError(f"{name!r} reads variables, so it needs a parent session")
