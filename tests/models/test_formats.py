@@ -433,3 +433,26 @@ class TestEveryNetwork:
         with ThreadPoolExecutor(8) as pool:
             results = pool.map(lambda i: run(i * ROW)["z"][0, 0], range(500))
         assert list(results) == list(range(500))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("external", [False, True])
+def test_dividing_the_least_integer_by_minus_one_wraps(client, folder, dtype, external):
+    graph = f"""
+        divide ({dtype}[n] a, {dtype}[n] b) => ({dtype}[n] plain, {dtype}[n] nested)
+        <bool always = {{1}}> {{
+            shifted = Add(b, zero)
+            plain = Div(a, shifted)
+            nested = If(always) <
+                then_branch = yes () => ({dtype}[n] inner) {{ inner = Div(a, b) }},
+                else_branch = no () => ({dtype}[n] same) {{ same = Identity(a) }}
+            >
+        }}
+    """
+    path = makers.onnx_model(folder / f"divide-{dtype}-{external}" / "model.onnx", graph)
+    model = onnx.load(path)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(1, dtype), "zero"))
+    onnx.save(model, path, save_as_external_data=external, size_threshold=0)
+    least = np.iinfo(dtype).min
+    outputs = client.load_model(path.parent.name)(a=[least, 7, -7, least], b=[-1, -1, 2, 2])
+    assert [x.tolist() for x in outputs.values()] == [[least, -7, -3, least // 2]] * 2

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError
 from tensord_server.models.manifest import Manifest
 from tensord_server.models.network import Network, State
-from tensord_server.models.onnx_file import external_files
 
 SUFFIXES = (".onnx", ".tflite", ".stablehlo")
 _HUB = "hf://"
@@ -72,7 +71,8 @@ def _open(path: Path, threads: int, signature: str | None) -> Network:
     if start.startswith(b"version https://git-lfs"):
         raise InvalidArgumentError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
     if suffix == ".onnx":
-        _require("onnxruntime", "onnx", path.name)
+        for module in ("onnxruntime", "onnx"):
+            _require(module, "onnx", path.name)
         from tensord_server.models.onnx import OnnxNetwork
 
         return OnnxNetwork(path, threads)
@@ -92,13 +92,16 @@ def _download(reference: str) -> Path:
         raise InvalidArgumentError(f"{reference} must have the form {_HUB}OWNER/REPO/FILE")
     repository, name = "/".join(parts[:2]), parts[2]
     _check_suffix(name)
-    _require("huggingface_hub", "onnx", reference)
+    for module in ("huggingface_hub", "onnx"):
+        _require(module, "onnx", reference)
     from huggingface_hub import hf_hub_download
+
+    from tensord_server.models.onnx_file import OnnxFile
 
     try:
         path = Path(hf_hub_download(repository, name))
         folder = PurePosixPath(name).parent
-        for location in external_files(path) if path.suffix.lower() == ".onnx" else ():
+        for location in OnnxFile(path).external_files() if path.suffix.lower() == ".onnx" else ():
             hf_hub_download(repository, str(folder / location))
     except Exception as error:  # The hub's errors and its HTTP library's share no other base.
         raise InvalidArgumentError(f"cannot download {reference}: {error}") from None

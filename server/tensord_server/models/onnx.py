@@ -15,7 +15,7 @@ from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import InvalidArgumentError, ResourceExhaustedError
 from tensord.ir.ports import Port
 from tensord_server.models.network import Arrays, Network
-from tensord_server.models.onnx_file import ranked_ports
+from tensord_server.models.onnx_file import OnnxFile
 
 _DTYPES = dtypes.BY_NAME | {"float": dtypes.float32, "double": dtypes.float64}
 _TENSOR = re.compile(r"(?P<optional>optional\()?tensor\((?P<element>\w+)\)\)?")
@@ -39,8 +39,11 @@ class OnnxNetwork(Network):
 
     def __init__(self, path: Path, threads: int) -> None:
         try:
-            self._session = ort.InferenceSession(path, _options(threads), ["CPUExecutionProvider"])
-            ranked = ranked_ports(path)
+            file = OnnxFile(path)
+            ranked, model = file.ranked_ports(), file.guarded() or path
+            del file
+            options = _options(threads, path.parent)
+            self._session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no other base.
             cause = _cause(error).replace(f"{path.parent}{os.sep}", "")
             raise InvalidArgumentError(f"cannot load {path.name}: {cause}") from None
@@ -84,12 +87,15 @@ class OnnxNetwork(Network):
         return [_each(str.encode, x) if x.dtype == dtypes.string else x for x in results]
 
 
-def _options(threads: int) -> Any:
+def _options(threads: int, folder: Path) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL
     # Between calls, a spinning thread would take a core from the server and the other models.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # For a model that is given as bytes.
+    external = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(external, str(folder))
     return options
 
 

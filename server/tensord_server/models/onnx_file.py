@@ -1,94 +1,127 @@
-"""The two facts about an ONNX file that ONNX Runtime doesn't tell: open ranks, and external data.
+"""What ONNX Runtime doesn't tell or do: open ranks, external data, and safe integer division."""
 
-They are read straight from the protobuf encoding, which skips the weights and needs no schema.
-"""
-
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
-# Field numbers from onnx.proto, each named after its message and itself.
-_MODEL_GRAPH = 7
-_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 5, 11, 12
-_NODE_ATTRIBUTE = 5
-_ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH = 5, 6
-_TENSOR_EXTERNAL_DATA = 13
-_ENTRY_KEY, _ENTRY_VALUE = 1, 2
-_VALUE_NAME, _VALUE_TYPE = 1, 2
-_TYPE_TENSOR, _TYPE_OPTIONAL = 1, 9
-_OPTIONAL_TYPE = 1
-_TENSOR_TYPE_SHAPE = 2
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
+# The data of larger tensors tells nothing about types, and would only slow their inference.
+_OUTLINE_BYTES = 1024
 
 
-def ranked_ports(path: Path) -> set[str]:
-    """The inputs and outputs whose rank the file declares."""
-    shape = (_TYPE_TENSOR, _TENSOR_TYPE_SHAPE)
-    model = _map(path)
-    return {
-        _text(value, _VALUE_NAME)
-        for side in (_GRAPH_INPUT, _GRAPH_OUTPUT)
-        for value in _find(model, _MODEL_GRAPH, side)
-        for wrapper in ((), (_TYPE_OPTIONAL, _OPTIONAL_TYPE))
-        for _ in _find(value, _VALUE_TYPE, *wrapper, *shape)
-    }
+class OnnxFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._outline = self._read()
+        for graph in _graphs(self._outline.graph):
+            for _, tensor in _constants(graph):
+                if len(tensor.raw_data) > _OUTLINE_BYTES:
+                    tensor.ClearField("raw_data")
+
+    def _read(self) -> onnx.ModelProto:
+        return onnx.load(self._path, format="protobuf", load_external_data=False)
+
+    def ranked_ports(self) -> set[str]:
+        """The inputs and outputs whose rank the file declares."""
+        return {
+            port.name
+            for port in (*self._outline.graph.input, *self._outline.graph.output)
+            for type_ in (port.type, port.type.optional_type.elem_type)
+            if type_.tensor_type.HasField("shape")
+        }
+
+    def external_files(self) -> set[str]:
+        """The files that hold the model's weights, relative to its folder."""
+        return {
+            entry.value
+            for graph in _graphs(self._outline.graph)
+            for _, tensor in _constants(graph)
+            for entry in tensor.external_data
+            if entry.key == "location"
+        }
+
+    def guarded(self) -> bytes | None:
+        """The model with its risky divisions made safe, if it has any.
+
+        The processor traps when the least int32 or int64 is divided by -1, and ONNX Runtime lets
+        that end the process. So one caller's input could stop the server.
+        """
+        risky = self._risky_divisions()
+        if not risky:
+            return None
+        model = self._read()
+        # Inner graphs first, since rebuilding a graph copies those inside it.
+        for graph in reversed(list(_graphs(model.graph))):
+            nodes = [
+                replacement
+                for node in graph.node
+                for replacement in (
+                    _safe_division(node, risky[node.output[0]])
+                    if node.op_type == "Div" and node.output[0] in risky
+                    else [node]
+                )
+            ]
+            graph.ClearField("node")
+            graph.node.extend(nodes)
+        data: bytes = model.SerializeToString()
+        return data
+
+    def _risky_divisions(self) -> dict[str, int]:
+        """The element type of each, by the name of its result."""
+        if not any(n.op_type == "Div" for g in _graphs(self._outline.graph) for n in g.node):
+            return {}
+        graphs = list(_graphs(onnx.shape_inference.infer_shapes(self._outline).graph))
+        values = [value for g in graphs for value in (*g.input, *g.value_info, *g.output)]
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        inputs = {value.name for graph in graphs for value in graph.input}
+        constants = {n: t for graph in graphs for n, t in _constants(graph) if n not in inputs}
+        types |= {name: tensor.data_type for name, tensor in constants.items()}
+        risky = {}
+        for node in (node for graph in graphs for node in graph.node if node.op_type == "Div"):
+            type_ = next(filter(None, map(types.get, (*node.input, *node.output))), None)
+            if type_ in (TensorProto.INT32, TensorProto.INT64):
+                divisor = constants.get(node.input[1])
+                is_known = divisor and (
+                    divisor.raw_data or divisor.int32_data or divisor.int64_data
+                )
+                if divisor is None or not is_known or (numpy_helper.to_array(divisor) == -1).any():
+                    risky[node.output[0]] = type_
+        return risky
 
 
-def external_files(path: Path) -> set[str]:
-    """The files that hold the model's weights, relative to its folder."""
-    return {
-        _text(entry, _ENTRY_VALUE)
-        for graph in _find(_map(path), _MODEL_GRAPH)
-        for tensor in _tensors(graph)
-        for entry in _find(tensor, _TENSOR_EXTERNAL_DATA)
-        if _text(entry, _ENTRY_KEY) == "location"
-    }
+def _safe_division(node: NodeProto, type_: int) -> list[NodeProto]:
+    """Divides by 1 in place of -1, then negates, which wraps as it does in NumPy."""
+    (dividend, divisor), (result,) = node.input, node.output
+    minus_one, is_risky, flag, twice, safe, quotient, minus_sign, negated = (
+        f"{result}/guard{step}" for step in range(8)
+    )
+    make = helper.make_node
+    return [
+        make("Constant", [], [minus_one], value=helper.make_tensor("", type_, [], [-1])),
+        make("Equal", [divisor, minus_one], [is_risky]),
+        make("Cast", [is_risky], [flag], to=type_),
+        make("Add", [flag, flag], [twice]),
+        make("Add", [divisor, twice], [safe]),
+        make("Div", [dividend, safe], [quotient], name=node.name),
+        make("Add", [twice, minus_one], [minus_sign]),
+        make("Mul", [quotient, minus_sign], [negated]),
+        make("Mul", [negated, minus_one], [result]),
+    ]
 
 
-def _tensors(graph: memoryview) -> Iterator[memoryview]:
-    yield from _find(graph, _GRAPH_INITIALIZER)
-    for attribute in _find(graph, _GRAPH_NODE, _NODE_ATTRIBUTE):
-        yield from _find(attribute, _ATTRIBUTE_TENSOR)
-        for subgraph in _find(attribute, _ATTRIBUTE_GRAPH):
-            yield from _tensors(subgraph)
+def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
 
 
-def _map(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def _text(message: memoryview, number: int) -> str:
-    return b"".join(_find(message, number)).decode()
-
-
-def _find(message: memoryview, number: int, *deeper: int) -> Iterator[memoryview]:
-    """Every message or string at the end of a path of field numbers."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        field, encoding = divmod(tag, 8)
-        if encoding == _DELIMITED:
-            length, at = _varint(message, at)
-            if field == number:
-                found = message[at : at + length]
-                yield from _find(found, *deeper) if deeper else [found]
-            at += length
-        elif encoding == _VARINT:
-            _, at = _varint(message, at)
-        elif encoding in _FIXED_BYTES:
-            at += _FIXED_BYTES[encoding]
-        else:
-            raise ValueError("it is not an ONNX model")
-
-
-def _varint(message: memoryview, start: int) -> tuple[int, int]:
-    """A number, and the position after it."""
-    number = 0
-    for index, byte in enumerate(message[start : start + 10]):
-        number |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return number, start + index + 1
-    raise ValueError("it is not an ONNX model")
+def _constants(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    """Its own tensors, each with the name of the value that it is, if it is one."""
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield node.output[0] if node.op_type == "Constant" else "", attribute.t
