@@ -130,11 +130,13 @@ def test_a_variable_of_another_client_s_session_is_shared_after_its_submitted_ca
     assert float(td.min(session["w"])) == 20
 
 
-def test_a_line_that_failed_on_an_old_shape_works_when_run_again(client, session):
-    session["v"] = [1, 2]
-    with td.connect(client.address) as other, other.session(session.id) as same:
+def test_a_line_that_failed_on_an_old_shape_works_when_run_again(client):
+    s = client.session("reshaped")
+    s["v"] = [1, 2]
+    with td.connect(client.address) as other, other.session("reshaped") as same:
         same["v"] = [1, 2, 3]
     with pytest.raises(td.InvalidArgumentError):
-        session["v"] += [1, 1, 1]
-    session["v"] += [1, 1, 1]
-    assert session["v"].tolist() == [2, 3, 4]
+        s["v"] += [1, 1, 1]
+    s["v"] += [1, 1, 1]
+    assert s["v"].tolist() == [2, 3, 4]
+    client.delete_session("reshaped")

@@ -62,7 +62,8 @@ class Workspace(Scope):
         return types
 
     def doubt(self) -> None:
-        self.backend.types = None
+        if self.session.name:  # A scratch session rarely has another client.
+            self.backend.types = None
 
     # Variables
 
