@@ -26,6 +26,8 @@ import tensord as td
 
 RATE, WINDOW, CONTEXT = 16_000, 512, 64
 MANIFEST = """\
+threads = 1
+
 [state.state]
 output = "stateN"
 shape = [2, 1, 128]

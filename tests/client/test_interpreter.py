@@ -294,7 +294,9 @@ def test_every_op_can_be_a_node(request, op):
 
 
 def test_the_ops_are_the_public_functions():
-    public = {name for module in (td, td.fft, td.linalg, td.nn, td.constants) for name in dir(module)}
+    public = {
+        name for module in (td, td.fft, td.linalg, td.nn, td.constants) for name in dir(module)
+    }
     variants = {"list", "list_append", "list_get", "list_set", "list_stack", "optional"}
     assert FUNCTIONS.keys() - public == {"check_dtype", "constant", *variants}
 

@@ -66,7 +66,8 @@ def test_a_file_of_another_name_ignores_model_toml(tmp_path):
     ("manifest", "problem"),
     [
         ("[state.h", "is not valid TOML"),
-        ("[states.h]", "takes 'batch', 'signature', 'state', not 'states'"),
+        ("[states.h]", "takes 'batch', 'signature', 'state', 'threads', not 'states'"),
+        ("threads = 0", "threads must be a positive integer, not 0"),
         ("state = 3", "[state] must be a table, not 3"),
         ('[state]\nh = "h2"', "[state.h] must be a table, not 'h2'"),
         ("[state.h]\nshape = [2, 1]", '[state.h] needs output = "NAME"'),

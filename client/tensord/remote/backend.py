@@ -31,6 +31,9 @@ _chains = itertools.count(1)
 class RemoteBackend:
     """With an empty `session`, it serves for the commands that concern none."""
 
+    # On the class, since finalizers can run after the module's globals have been cleared.
+    _SMALL_BYTES = SMALL_BYTES
+
     def __init__(self, connection: Connection, session: str = "", compile: str = "") -> None:
         self.connection, self.session = connection, session
         # Parsing this is quicker than building it for each command.
@@ -141,7 +144,7 @@ class RemoteBackend:
     def release(self, handle_id: int, nbytes: int) -> None:
         self._released.append(handle_id)
         # A large one may share a variable's memory, and so make other clients' writes copy it.
-        if nbytes > SMALL_BYTES:
+        if nbytes > self._SMALL_BYTES:
             self.connection.defer(self._send_releases)
 
     def _send_releases(self) -> None:

@@ -28,7 +28,7 @@ def load(path: Path, threads: int) -> Loaded:
     _check_suffix(path.name)
     try:
         manifest = Manifest.read(manifest_path(path))
-        network = _open(path, threads, manifest.signature)
+        network = _open(path, min(manifest.threads or threads, threads), manifest.signature)
     except OSError as error:
         name = Path(error.filename or path).name
         raise InvalidArgumentError(f"cannot read {name}: {error.strerror}") from None

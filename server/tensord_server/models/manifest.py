@@ -28,10 +28,14 @@ class Manifest:
 
     def __init__(self, name: str, document: dict[str, Any]) -> None:
         self._name = name
-        self._table("the top level", document, ("batch", "signature", "state"))
+        self._table("the top level", document, ("batch", "signature", "state", "threads"))
         self.signature: str | None = document.get("signature")
         if not isinstance(self.signature, str | None):
             raise self._error(f"signature must be a string, not {self.signature!r}")
+        # The most that one call may use. A tiny model loses more by waking threads than they save.
+        self.threads: int | None = document.get("threads")
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise self._error(f"threads must be a positive integer, not {self.threads!r}")
         state = self._table("[state]", document.get("state", {}))
         self._pairs = {name: self._pair(name, entry) for name, entry in state.items()}
         self._axes: dict[str, Any] | None = None
