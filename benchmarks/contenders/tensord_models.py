@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from examples import voice_activity
 
 import tensord as td
 from benchmarks.contenders import Call, inference_client
 from benchmarks.networks import NETWORKS, SAMPLE_RATE, Feed, Load
-from examples import voice_activity
 
 MANIFESTS = {
     "vad": voice_activity.MANIFEST,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from examples.voice_activity import CONTEXT, WINDOW, model_file
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -16,7 +17,6 @@ from benchmarks.harness.environments import REQUIREMENTS
 from benchmarks.harness.report import Result, Target
 from benchmarks.harness.worker import WorkerError
 from benchmarks.networks import SAMPLE_RATE, Feed, Load
-from examples.voice_activity import CONTEXT, WINDOW, model_file
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 WINDOWS = 8
