@@ -277,3 +277,14 @@ def test_loading_and_unloading_leaves_memory_level(server, client, folder):
     (folder / "heavy.onnx").unlink()
     # Keeping each 48 MB model would add twenty times this.
     assert max(sizes[-10:]) - max(sizes[:10]) < 100e6
+
+
+def test_a_model_that_was_quick_does_not_hold_up_the_server_when_it_is_slow(client, session):
+    model = client.model("slow")
+    for _ in range(5):
+        model(session, x=ROW, rounds=1)
+    running = model.submit(session, x=ROW, rounds=1_000_000)
+    client.stats()
+    client.stats()
+    assert not running.done()
+    running.result()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from tensord.wire.graphs import encode_graph
 # Both must be unique within a client, and so within a process is enough.
 _handle_ids = itertools.count(1 << 16, 1 << 16)
 _chains = itertools.count(1)
+_RELEASE_SECONDS = 0.002
 
 
 class RemoteBackend:
@@ -43,6 +45,7 @@ class RemoteBackend:
         self.traffic = Traffic()
         self.is_closed = False
         self._released: collections.deque[int] = collections.deque()
+        self._will_release = False
         self._chain = next(_chains)
 
     def ask(self, *, counts: bool = True, **action: Any) -> pb.Reply:
@@ -144,10 +147,14 @@ class RemoteBackend:
     def release(self, handle_id: int, nbytes: int) -> None:
         self._released.append(handle_id)
         # A large one may share a variable's memory, and so make other clients' writes copy it.
-        if nbytes > self._SMALL_BYTES:
+        if nbytes > self._SMALL_BYTES and not self._will_release:
+            self._will_release = True
             self.connection.defer(self._send_releases)
 
     def _send_releases(self) -> None:
+        # In a loop the next command is about to take them along, which is far cheaper.
+        time.sleep(_RELEASE_SECONDS)
+        self._will_release = False
         if self._released and not self.is_closed:
             message, _ = self.command(())
             self.connection.send(Request(Traffic(), on_done=lambda _: None), message)

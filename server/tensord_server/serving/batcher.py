@@ -22,6 +22,7 @@ MAX_BATCH_CALLS = 128
 MAX_BATCH_BYTES = 16 << 20
 # An input that is not batched is compared byte by byte, so a large one keeps a call to itself.
 _MAX_COMPARED_BYTES = 64 << 10
+_MAX_SETTING_SIZE = 8
 
 _Outcome: TypeAlias = dict[str, HostArray] | Exception
 
@@ -42,8 +43,8 @@ class Batcher:
         self._is_busy = False
         # Whether the last run was for one call, as it is while there is one caller.
         self._was_alone = True
-        # How long the last run took, and the bytes of its inputs.
-        self._last = (QUICK_SECONDS, 1)
+        # How long the last run took, the bytes of its inputs, and its settings.
+        self._last: tuple[float, int, list[bytes]] = (QUICK_SECONDS, 1, [])
 
     async def run(self, inputs: Arrays, network: Network | None = None) -> dict[str, HostArray]:
         """`network` is a session's own instance, if it has one."""
@@ -55,14 +56,14 @@ class Batcher:
                 # Not at once, so that the other commands of this message can join it.
                 loop.call_soon(self._start)
                 # Unless none are likely: then the wait would only delay this one's reply.
-                if self._was_alone and self._is_quick(nbytes):
+                if self._was_alone and self._is_quick(inputs, nbytes):
                     return self._timed(self._network, inputs, nbytes)
             if (key := self._key(inputs)) is not None:
                 call = _Call(inputs, nbytes, loop.create_future())
                 self._waiting.setdefault(key, []).append(call)
                 return await call.future
         work = network or self._network
-        if self._is_quick(nbytes):
+        if self._is_quick(inputs, nbytes):
             return self._timed(work, inputs, nbytes)
         return await self._engine.in_thread(self._timed, work, inputs, nbytes)
 
@@ -83,15 +84,26 @@ class Batcher:
         # If a call's inputs differ in their rows, joining them would pair up different callers'.
         return frozenset(key) if len(rows) == 1 and 0 not in rows else None
 
-    def _is_quick(self, nbytes: int) -> bool:
-        seconds, last_bytes = self._last
+    def _is_quick(self, inputs: Arrays, nbytes: int) -> bool:
+        seconds, last_bytes, last_settings = self._last
         # Time can grow with the square of the input, as it does for attention.
-        return seconds * max(nbytes / last_bytes, 1) ** 2 < QUICK_SECONDS
+        is_small = seconds * max(nbytes / last_bytes, 1) ** 2 < QUICK_SECONDS
+        return is_small and self._settings(inputs) == last_settings
+
+    def _settings(self, inputs: Arrays) -> list[bytes]:
+        """The inputs that may be a loop's count or a shape, and so decide how long a run takes."""
+        return [
+            array.tobytes()
+            for name, array in inputs.items()
+            if array.size <= _MAX_SETTING_SIZE
+            and array.dtype.kind in "biu"
+            and name not in self._axes
+        ]
 
     def _timed(self, network: Network, inputs: Arrays, nbytes: int) -> dict[str, HostArray]:
         start = time.perf_counter()
         outputs = network.run(inputs)
-        self._last = time.perf_counter() - start, max(nbytes, 1)
+        self._last = time.perf_counter() - start, max(nbytes, 1), self._settings(inputs)
         return outputs
 
     def _start(self) -> None:
@@ -105,7 +117,7 @@ class Batcher:
         calls, self._was_alone = group[:count], count == 1
         if group[count:]:
             self._waiting[key] = group[count:]
-        if self._is_quick(sum([call.nbytes for call in calls])):
+        if self._is_quick(calls[0].inputs, sum([call.nbytes for call in calls])):
             self._finish(calls, self._run_calls(calls))
         else:
             running = self._engine.in_thread(self._run_calls, calls)
