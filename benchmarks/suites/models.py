@@ -63,12 +63,14 @@ def sentences() -> Feed:
 def peers(bench: Bench, load: Load) -> dict[str, Case]:
     case = partial(Case, setup="network", **load._asdict())
     cases = {
-        "triton stream": case("triton", streamed=True, waits=False),
         "triton unary": case("triton", streamed=False, waits=False),
         "mlserver": case("mlserver"),
     }
+    # With many callers on its stream, Triton 2.51 crashes or stops answering within a run.
     if load.callers > 1:
-        cases["triton stream, full batches"] = case("triton", streamed=True, waits=True)
+        cases["triton unary, full batches"] = case("triton", streamed=False, waits=True)
+    else:
+        cases["triton stream"] = case("triton", streamed=True, waits=False)
     pin = f"onnxruntime=={onnxruntime.__version__}"
     for peer in {"triton", "mlserver"}.intersection(bench.peers):
         if pin not in (REQUIREMENTS / f"{peer}.txt").read_text().split():
