@@ -66,7 +66,7 @@ def peers(bench: Bench, load: Load) -> dict[str, Case]:
         "triton unary": case("triton", streamed=False, waits=False),
         "mlserver": case("mlserver"),
     }
-    # With many callers on its stream, Triton 2.51 crashes or stops answering within a run.
+    # With many callers on its stream, Triton 2.51 crashes or fails requests within a run.
     if load.callers > 1:
         cases["triton unary, full batches"] = case("triton", streamed=False, waits=True)
     else:
