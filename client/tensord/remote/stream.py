@@ -15,6 +15,9 @@ from tensord.wire import framing
 from tensord.wire.graphs import MAX_DEFINED_WEIGHT
 
 _EXECUTE = b"/tensord.v1.Runtime/Execute"
+# Each defined program takes memory on the server, so one that has gone unused is forgotten.
+_MAX_DEFINED = 256
+_MAX_WEIGHT = MAX_DEFINED_WEIGHT // 16
 
 
 class Stream:
@@ -82,7 +85,7 @@ class Stream:
             if request.sends:
                 self._chunks = itertools.chain.from_iterable(map(framing.chunks, request.sends))
                 break
-        if self._defined_weight > MAX_DEFINED_WEIGHT // 16:
+        if self._is_above(1):
             parts.append(self._forget_oldest())
         return b"".join(parts)
 
@@ -96,9 +99,14 @@ class Stream:
         request.traffic.bytes_sent += len(definition.message)
         return len(definition.message)
 
+    def _is_above(self, share: float) -> bool:
+        return (
+            len(self._defined) > share * _MAX_DEFINED or self._defined_weight > share * _MAX_WEIGHT
+        )
+
     def _forget_oldest(self) -> bytes:
         forget = []
-        while self._defined_weight > MAX_DEFINED_WEIGHT // 32 and len(self._defined) > 1:
+        while self._is_above(0.75) and len(self._defined) > 1:
             forget.append(next(iter(self._defined)))
             self._defined_weight -= self._defined.pop(forget[-1])
         return pb.ExecuteRequest(forget=forget).SerializeToString()

@@ -5,6 +5,7 @@ other program's step waits behind them.
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import Counter, OrderedDict
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import cachetools
+import jax
 
 from tensord.ir.errors import Error
 from tensord_server.engine.compiled import Compiled, Layout
@@ -29,6 +31,9 @@ MAX_COMPILED_NODES = 20_000
 CHURN_COMPILES = 8
 SETTLED_CALLS = 32
 SETTLED_SECONDS = 60.0
+
+# JAX keeps what it traced for thousands of shapes. Executables don't need that.
+_BUILDS_A_SWEEP = 128
 
 _log = logging.getLogger(__name__)
 
@@ -86,6 +91,7 @@ class CompileCache:
         self._evicted: cachetools.LRUCache[str, None] = cachetools.LRUCache(remembered)
         self.counters: Counter[str] = Counter()
         self._awaited = ThreadPoolExecutor(threads, "compile")
+        self._builds = itertools.count(1)
         self._background = ThreadPoolExecutor(1, "background-compile")
 
     def lookup(self, signature: Signature, tenant: str) -> Entry:
@@ -153,6 +159,8 @@ class CompileCache:
         stored = self._disk.load(key) if self._disk else None
         executable = stored or layout.compile()
         seconds = time.perf_counter() - start
+        if next(self._builds) % _BUILDS_A_SWEEP == 0:
+            jax.clear_caches()
         if self._disk and stored is None:
             self._disk.save(key, executable)
         return Compiled(layout, executable), stored is not None, seconds
