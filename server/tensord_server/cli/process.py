@@ -1,9 +1,11 @@
 """The server as a process: its event loop, its signals and its log."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
+import platform
 import signal
 import sys
 import threading
@@ -22,10 +24,24 @@ def run_until_stopped(settings: Settings, *, supervised: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     _log.setLevel(logging.INFO)
     threading.stack_size(_THREAD_STACK_BYTES)
+    _keep_freed_memory()
     uvloop.run(_serve(settings, supervised))
     logging.shutdown()
     # All that matters is finished. A normal exit would wait for any compile under way.
     os._exit(0)
+
+
+def _keep_freed_memory() -> None:
+    """Sets glibc's thresholds to the most that it would reach by itself.
+
+    Else a step with a few large intermediates gets fresh pages from the kernel on every run, which
+    can take several times as long as its arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 64 << 20)
 
 
 async def _serve(settings: Settings, supervised: bool) -> None:
