@@ -12,8 +12,8 @@ import threading
 
 import uvloop
 
-from tensord_server.engine.memory import format_bytes
 from tensord_server.rpc.server import Settings, serving
+from tensord_server.sizes import format_bytes
 
 _log = logging.getLogger("tensord")
 # XLA's compiler recurses along chains of ops.

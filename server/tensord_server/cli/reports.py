@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected, printable
+from tensord_server.sizes import format_bytes
 
 
 def sessions(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
@@ -84,13 +85,7 @@ def cache(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
 
 
 def format_size(size: float | None) -> str:
-    if size is None:
-        return ""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:.3g} TiB"
+    return "" if size is None else format_bytes(size)
 
 
 def print_json(content: object) -> None:

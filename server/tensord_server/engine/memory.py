@@ -20,18 +20,10 @@ import numpy as np
 from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import DataLossError, ResourceExhaustedError
 from tensord.ir.types import TensorType
+from tensord_server.sizes import format_bytes
 
 # Up to this size, copying an array between NumPy and XLA is cheaper than moving it for good.
 _TINY_BYTES = 16 << 10
-
-
-def format_bytes(size: float) -> str:
-    size = min(size, 1e300)  # A product of dimensions can be too large for a float.
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:.3g} EiB"
 
 
 class Memory:

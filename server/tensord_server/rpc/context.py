@@ -13,10 +13,11 @@ from tensord.ir.types import Type, leaves
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import values
 from tensord.wire.framing import MAX_MESSAGE_BYTES, Attachments
-from tensord_server.engine.memory import Buffer, Memory, format_bytes
+from tensord_server.engine.memory import Buffer, Memory
 from tensord_server.rpc.auth import Caller
 from tensord_server.serving.model import ModelCall
 from tensord_server.sessions.state import Value, Visitor
+from tensord_server.sizes import format_bytes
 
 # A number in a list takes up to this many bytes.
 _NUMBER_BYTES = 10

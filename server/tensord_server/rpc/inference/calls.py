@@ -9,7 +9,7 @@ from tensord.ir.errors import Error, InvalidArgumentError, ResourceExhaustedErro
 from tensord.ir.ports import Port
 from tensord.ir.types import TensorType
 from tensord.wire.framing import MAX_MESSAGE_BYTES
-from tensord_server.engine.memory import Buffer, Memory, format_bytes
+from tensord_server.engine.memory import Buffer, Memory
 from tensord_server.rpc.failures import public_error
 from tensord_server.rpc.inference import descriptions, parameters, tensors
 from tensord_server.rpc.inference.sequences import Sequences
@@ -18,6 +18,7 @@ from tensord_server.serving.library import Library
 from tensord_server.serving.model import Model, Tensors
 from tensord_server.sessions.registry import Registry
 from tensord_server.sessions.serial import SerialQueue
+from tensord_server.sizes import format_bytes
 
 
 class Answer(NamedTuple):
