@@ -5,7 +5,7 @@ UV := $(BIN)/uv
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 READY := .venv/.ready
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
-EXTRAS := --extra server --extra onnx --extra tflite
+EXTRAS := --extra server --extra onnx --extra tflite --extra postgres
 GENERATED := client/tensord/v1 server/tensord_server/store/v1 server/tensord_server/rpc/inference/v1
 # Only its model is used, so it stays out of the lock, where it would bring PyTorch.
 SILERO_VAD := silero-vad==6.3

@@ -698,18 +698,43 @@ class ListSessionsResponse(_message.Message):
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class CountersEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.int
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         ID_FIELD_NUMBER: _builtins.int
         NAME_FIELD_NUMBER: _builtins.int
         PARENT_FIELD_NUMBER: _builtins.int
         TTL_SECONDS_FIELD_NUMBER: _builtins.int
         VARIABLES_FIELD_NUMBER: _builtins.int
         VARIABLE_BYTES_FIELD_NUMBER: _builtins.int
+        COUNTERS_FIELD_NUMBER: _builtins.int
         id: _builtins.str
         name: _builtins.str
         parent: _builtins.str
         ttl_seconds: _builtins.float
         variables: _builtins.int
         variable_bytes: _builtins.int
+        @_builtins.property
+        def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+            """As from GetStats, since this server last loaded it, and `queued`: its commands not yet done."""
+
         def __init__(
             self,
             *,
@@ -719,10 +744,11 @@ class ListSessionsResponse(_message.Message):
             ttl_seconds: _builtins.float | None = ...,
             variables: _builtins.int = ...,
             variable_bytes: _builtins.int = ...,
+            counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "id", b"id", "name", b"name", "parent", b"parent", "ttl_seconds", b"ttl_seconds", "variable_bytes", b"variable_bytes", "variables", b"variables"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "counters", b"counters", "id", b"id", "name", b"name", "parent", b"parent", "ttl_seconds", b"ttl_seconds", "variable_bytes", b"variable_bytes", "variables", b"variables"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
         _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
