@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -50,6 +50,18 @@ def serve(
         Path | None,
         _option("data", "The folder for all it keeps.", show_default="the user's data folder"),
     ] = None,
+    store: Annotated[
+        str | None,
+        _option(
+            "store",
+            "A postgresql:// URL, for replicas that share their named sessions.",
+            metavar="URL",
+            show_default="SQLite in the data folder",
+        ),
+    ] = None,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], _option("device", "Where large programs run.")
+    ] = "auto",
     models: Annotated[
         Path | None, _option("models", "A folder of models to serve.", exists=True, file_okay=False)
     ] = None,
@@ -102,6 +114,8 @@ def serve(
         port=port,
         http_port=http_port,
         data=data or platformdirs.user_data_path("tensord"),
+        store=store,
+        device=device,
         models=models,
         model=_references(model or []),
         max_memory=max_memory or int(machine.memory() * _MEMORY_SHARE),

@@ -48,6 +48,8 @@ class Settings:
     port: int
     http_port: int
     data: Path
+    store: str | None
+    device: str
     models: Path | None
     # By name, a path or an hf:// reference.
     model: dict[str, str]
