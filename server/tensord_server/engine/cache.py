@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -89,7 +89,8 @@ class CompileCache:
         remembered = max(max_entries, 1024)
         self._families: cachetools.LRUCache[str, _Family] = cachetools.LRUCache(remembered)
         self._evicted: cachetools.LRUCache[str, None] = cachetools.LRUCache(remembered)
-        self.counters: Counter[str] = Counter()
+        # By tenant, so that none can watch what another does.
+        self.counters: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._awaited = ThreadPoolExecutor(threads, "compile")
         self._builds = itertools.count(1)
         self._background = ThreadPoolExecutor(1, "background-compile")
@@ -98,14 +99,14 @@ class CompileCache:
         if (entry := self.entries.get(signature.key)) is not None:
             self.entries.move_to_end(signature.key)
             entry.hits += 1
-            self.counters["cache_hits"] += 1
+            self.counters[tenant]["cache_hits"] += 1
             return entry
         entry = self.entries[signature.key] = Entry(signature, tenant, self._why_missed(signature))
         self._family(signature).note_miss(signature)
         if len(self.entries) > self._max_entries:
-            key, _ = self.entries.popitem(last=False)
+            key, oldest = self.entries.popitem(last=False)
             self._evicted[key] = None
-            self.counters["evictions"] += 1
+            self.counters[oldest.tenant]["evictions"] += 1
         return entry
 
     def _why_missed(self, signature: Signature) -> str:
@@ -145,10 +146,10 @@ class CompileCache:
             # JAX says so where an op has no derivative.
             is_plain = isinstance(error, Error | NotImplementedError)
             entry.failure = f"{error!s:.200}" if is_plain else "XLA refused it"
-            self.counters["failed_compiles"] += 1
+            self.counters[entry.tenant]["failed_compiles"] += 1
             return
         entry.compiled, entry.from_disk, entry.compile_seconds = built
-        for tally in (self.counters, counters):
+        for tally in (self.counters[entry.tenant], counters):
             tally["disk_hits" if entry.from_disk else "compiles"] += 1
 
     def _build(self, key: str, plan: Plan) -> tuple[Compiled, bool, float]:

@@ -106,14 +106,15 @@ class Actions(ModelActions):
     async def get_server_stats(self, context: Context, _: object) -> pb.GetStatsResponse:
         sessions = self._registry.of_tenant(context.tenant)
         storages = {tensor.storage for session in sessions for tensor in session.tensors()}
+        cache = self._engine.cache
         counters = {
             "sessions": len(sessions),
             "variable_bytes": sum(storage.nbytes for storage in storages),
             "commits": self._store.transactions,
-            "cache_entries": len(self._engine.cache.entries),
+            "cache_entries": sum(e.tenant == context.tenant for e in cache.entries.values()),
         }
         return pb.GetStatsResponse(
-            counters={**self._engine.cache.counters, **self._library.counters, **counters}
+            counters={**cache.counters[context.tenant], **self._library.counters, **counters}
         )
 
     # Sessions
