@@ -11,10 +11,15 @@ from tensord.ir.errors import InvalidArgumentError, PermissionDeniedError, Unaut
 class Caller(NamedTuple):
     tenant: str
     is_admin: bool
+    # What the log calls its request, or its stream.
+    request_id: str = ""
 
     def check_admin(self, action: str) -> None:
         if not self.is_admin:
             raise PermissionDeniedError(f"only a token marked `admin` may {action}")
+
+
+_ANYONE = Caller("", is_admin=True)
 
 
 class Tokens:
@@ -23,18 +28,24 @@ class Tokens:
     def __init__(self, path: Path | None) -> None:
         self._callers = None if path is None else _read(path)
 
-    def caller_of(self, metadata: Iterable[Any]) -> Caller:
+    def find(self, authorization: str) -> Caller | None:
+        """Who sends this as the header `authorization`."""
         if self._callers is None:
-            return Caller("", is_admin=True)
-        header = next((value for key, value in metadata if key == "authorization"), "")
-        scheme, _, token = header.partition(" ")
-        if scheme.lower() != "bearer":
-            raise UnauthenticatedError(
-                "this server needs a token: set TENSORD_TOKEN, or send `authorization: Bearer ...`"
-            )
-        if (caller := self._callers.get(_digest(token.strip()))) is None:
+            return _ANYONE
+        scheme, _, token = authorization.partition(" ")
+        return self._callers.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
+
+    def caller_of(self, metadata: Iterable[Any]) -> Caller:
+        return self.admit(dict(metadata).get("authorization", ""))
+
+    def admit(self, authorization: str) -> Caller:
+        if (caller := self.find(authorization)) is not None:
+            return caller
+        if authorization.lower().startswith("bearer"):
             raise UnauthenticatedError("the token is not one that this server accepts")
-        return caller
+        raise UnauthenticatedError(
+            "this server needs a token: set TENSORD_TOKEN, or send `authorization: Bearer ...`"
+        )
 
 
 def _digest(token: str) -> bytes:

@@ -1,0 +1,1 @@
+"""What the server tells its operator: counts and logs. Every other layer may import it."""
