@@ -1,9 +1,8 @@
 """Bearer tokens."""
 
 import hashlib
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensord.ir.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
 
@@ -34,9 +33,6 @@ class Tokens:
             return _ANYONE
         scheme, _, token = authorization.partition(" ")
         return self._callers.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
-
-    def caller_of(self, metadata: Iterable[Any]) -> Caller:
-        return self.admit(dict(metadata).get("authorization", ""))
 
     def admit(self, authorization: str) -> Caller:
         if (caller := self.find(authorization)) is not None:

@@ -25,7 +25,7 @@ from tensord_server.engine.engine import Engine
 from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
 from tensord_server.rpc.calls import Call, Definition
 from tensord_server.rpc.context import Context
-from tensord_server.rpc.failures import public_error
+from tensord_server.rpc.span import Span
 from tensord_server.sessions.registry import Registry, check_mode
 from tensord_server.sessions.session import Session
 from tensord_server.sessions.state import Visitor
@@ -51,19 +51,25 @@ class Commands:
         command: pb.Command,
         context: Context,
         definition: Definition | Error | None,
-        deliver: Deliver,
+        send: Deliver,
     ) -> None:
-        """Calls `deliver` exactly once, maybe before returning.
+        """Calls `send` exactly once, maybe before returning.
 
         `definition` is a call's program. An error in its place fails the command in its turn.
         """
-        action = command.WhichOneof("action")
+        span = context.span
+
+        def deliver(packet: Packet) -> None:
+            span.end()
+            send(packet)
+
+        action = None if span.action == "none" else span.action
         key = context.client, command.sequence
         if action != "call" and (
             perform := self._actions.for_server(action or "", command.session)
         ):
             if isinstance(definition, Error):
-                return deliver(failure(command.sequence, definition))
+                return deliver(failure(command.sequence, span.fail(definition)))
             task = self._remembered.get(key) or asyncio.ensure_future(
                 self._for_server(command, context, perform)
             )
@@ -96,7 +102,7 @@ class Commands:
         try:
             _set_response(reply, action, await perform(context, getattr(command, action)))
         except Exception as error:
-            return failure(command.sequence, public_error(error))
+            return failure(command.sequence, context.span.fail(error))
         return _packet(message, reply, context)
 
     async def _job(
@@ -121,12 +127,14 @@ class Commands:
             try:
                 await self._registry.wake(session)
             except Exception as error:
-                return deliver(self._not_run(command, context, public_error(error)))
+                return deliver(self._not_run(command, context, error))
             visitor = None
         visitor = context.visitor = visitor or self._registry.clients.visitor(session, client)
         if sequence <= visitor.sequence:
             used = FailedPreconditionError(f"sequence {sequence} is not above {visitor.sequence}")
-            return deliver(visitor.replies.get(sequence) or failure(sequence, used))
+            return deliver(
+                visitor.replies.get(sequence) or failure(sequence, context.span.fail(used))
+            )
         # Until a session is loaded, we don't know which commands it has applied.
         is_recorded = session.is_resident
         try:
@@ -147,7 +155,7 @@ class Commands:
                 _set_response(reply, action, response)
             packet = _packet(message, reply, context)
         except Exception as error:
-            packet = _refusal(command, public_error(error), session, visitor)
+            packet = _refusal(command, context.span.fail(error), session, visitor)
         if action == "delete_session" and session.fate is not None:
             self._deletions.append((client, sequence))
         if is_recorded:
@@ -159,23 +167,26 @@ class Commands:
         outcome, must_wait = self._registry.durability.commit(session, client)
         if outcome is None:
             return deliver(packet)
-        outcome.add_done_callback(functools.partial(_land, visitor, sequence, packet, deliver))
+        outcome.add_done_callback(
+            functools.partial(_land, context.span, visitor, sequence, packet, deliver)
+        )
         if must_wait:
             await outcome
         return None
 
-    def _not_run(self, command: pb.Command, context: Context, error: Error) -> Packet:
+    def _not_run(self, command: pb.Command, context: Context, error: Exception) -> Packet:
         """The reply to a command whose session is gone or cannot be loaded."""
         if not isinstance(error, NotFoundError):
             if context.is_resent:
-                error = UnavailableError(f"the step may have applied before it was resent: {error}")
+                cause = context.span.fail(error)
+                error = UnavailableError(f"the step may have applied before it was resent: {cause}")
         elif command.HasField("delete_session") and (
             context.is_resent or (context.client, command.sequence) in self._deletions
         ):
             message, reply = _new_reply(command)
             reply.delete_session.SetInParent()
             return _packet(message, reply, context)
-        return failure(command.sequence, error)
+        return failure(command.sequence, context.span.fail(error))
 
 
 def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
@@ -203,11 +214,11 @@ def _refusal(command: pb.Command, error: Error, session: Session, visitor: Visit
 
 
 def _land(
-    visitor: Visitor, sequence: int, packet: Packet, deliver: Deliver, outcome: Outcome
+    span: Span, visitor: Visitor, sequence: int, packet: Packet, deliver: Deliver, outcome: Outcome
 ) -> None:
     """Delivers a reply that was held for its commit, or the commit's error in its place."""
     if (error := outcome.result()) is not None:
-        packet = failure(sequence, error)
+        packet = failure(sequence, span.fail(error))
         if sequence in visitor.replies:
             visitor.replies[sequence] = packet
     deliver(packet)

@@ -15,6 +15,7 @@ from tensord.wire import values
 from tensord.wire.framing import MAX_MESSAGE_BYTES, Attachments
 from tensord_server.engine.memory import Buffer, Memory
 from tensord_server.rpc.auth import Caller
+from tensord_server.rpc.span import Span
 from tensord_server.serving.model import ModelCall
 from tensord_server.sessions.state import Value, Visitor
 from tensord_server.sizes import format_bytes
@@ -27,7 +28,7 @@ _NUMBER_BYTES = 10
 class Context:
     """Who sent a command, with what, and where its reply's tensors go."""
 
-    caller: Caller
+    span: Span
     # The rest is empty for a unary call.
     client: str = ""
     attachments: Attachments | None = None
@@ -45,8 +46,12 @@ class Context:
     model: ModelCall | None = None
 
     @property
+    def caller(self) -> Caller:
+        return self.span.caller
+
+    @property
     def tenant(self) -> str:
-        return self.caller.tenant
+        return self.span.caller.tenant
 
     def decode(self, message: pb.Value, memory: Memory) -> Value:
         type_, arrays = values.decode_value(message, self.received)

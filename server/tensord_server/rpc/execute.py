@@ -15,6 +15,7 @@ from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.calls import Definition, Definitions
 from tensord_server.rpc.commands import Commands
 from tensord_server.rpc.context import Context
+from tensord_server.rpc.span import Span
 from tensord_server.rpc.unary import parse
 from tensord_server.sessions.serial import TURN_SECONDS
 
@@ -126,9 +127,14 @@ class Stream:
         except Error as error:
             definition = error  # Its chunks will be dropped, as no upload is waiting.
         self._unanswered += 1
-        context = Context(self._caller, self._client, Attachments())
+        context = Context(self._span(command), self._client, Attachments())
         context.is_resent = command.sequence <= self._resent
         return self._commands.submit(command, context, definition, self._deliver)
+
+    def _span(self, command: pb.Command) -> Span:
+        return Span(
+            "execute", command.WhichOneof("action") or "none", self._caller, command.sequence
+        )
 
     def _add_chunk(self, chunk: memoryview | None) -> None:
         if (upload := self._upload) is None or not self.is_accepting:
@@ -140,7 +146,8 @@ class Stream:
         self._upload = None
         self._unanswered += 1
         received = upload.assembler.arrays
-        context = Context(self._caller, self._client, Attachments(), received, upload.release)
+        span = self._span(upload.command)
+        context = Context(span, self._client, Attachments(), received, upload.release)
         context.is_resent = upload.command.sequence <= self._resent
 
         def deliver(packet: Packet) -> None:

@@ -1,4 +1,4 @@
-"""What every call passes on its way in and out: its token, its span, and the status of its error."""
+"""What every call passes on its way in and out: its token, its span, and its status."""
 
 import asyncio
 import re
@@ -45,7 +45,7 @@ class Gate:
                 raise
             finally:
                 span.end()
-            await _abort(rpc, error)
+            return await _abort(rpc, error)
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
@@ -76,7 +76,7 @@ class Gate:
             finally:
                 OPEN_STREAMS[interface] -= 1
                 self._streams.pop(ending, None)
-            await _abort(rpc, error)
+            return await _abort(rpc, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 

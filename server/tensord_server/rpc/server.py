@@ -20,6 +20,7 @@ from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Memory
 from tensord_server.rpc.auth import Tokens
+from tensord_server.rpc.gate import Gate
 from tensord_server.rpc.inference.reflection import pool_with
 from tensord_server.rpc.inference.service import PUBLIC_NAME, Inference
 from tensord_server.rpc.probes import Probes
@@ -78,7 +79,7 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
             f"other machines could reach {settings.host}; give --token-file, or --no-auth to let "
             "anyone read and write every session"
         )
-    tokens = Tokens(settings.token_file)
+    gate = Gate(Tokens(settings.token_file))
     server = grpc.aio.server(options=_OPTIONS)
     address = _listen(server, settings)
     http_host = "127.0.0.1" if settings.host.startswith("unix:") else settings.host.strip("[]")
@@ -99,9 +100,9 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
     registry = Registry(settings.max_sessions, Durability(store, engine))
     library = Library(registry, engine, settings.models, settings.model, settings.cpus)
     await library.load_all()
-    runtime = Runtime(registry, engine, library, tokens)
+    runtime = Runtime(registry, engine, library, gate)
     runtime.add_to(server)
-    inference = Inference(registry, library, engine.memory, tokens)
+    inference = Inference(registry, library, engine.memory, gate)
     inference.add_to(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -118,8 +119,7 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
     finally:
         probes.is_ready = False
         await checks.enter_graceful_shutdown()
-        runtime.drain()
-        inference.drain()
+        gate.drain()
         await server.stop(_DRAIN_SECONDS)
         engine.close()
         await store.close()

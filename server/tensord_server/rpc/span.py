@@ -26,11 +26,11 @@ _log = logging.getLogger(__name__)
 class Span:
     """Make it as the request arrives, and `end` it once. `sequence` is its number in a stream."""
 
-    __slots__ = ("_action", "_arrived", "_interface", "_sequence", "caller", "code")
+    __slots__ = ("_arrived", "_interface", "_sequence", "action", "caller", "code")
 
     def __init__(self, interface: str, action: str, caller: Caller, sequence: int = 0) -> None:
         self._interface = interface
-        self._action = action
+        self.action = action
         self._sequence = sequence
         self._arrived = perf_counter()
         self.caller = caller
@@ -68,10 +68,10 @@ class Span:
 
     def end(self) -> None:
         seconds = perf_counter() - self._arrived
-        CALL_SECONDS[self._interface, self._action, self.code].observe(seconds)
+        CALL_SECONDS[self._interface, self.action, self.code].observe(seconds)
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("answered a call", extra=self._extra(seconds=round(seconds, 6)))
 
     def _extra(self, **more: object) -> dict[str, object]:
-        known = {"interface": self._interface, "action": self._action, "code": self.code}
+        known = {"interface": self._interface, "action": self.action, "code": self.code}
         return {"fields": {"request_id": self.id, "tenant": self.caller.tenant, **known, **more}}

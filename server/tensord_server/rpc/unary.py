@@ -5,44 +5,37 @@ import functools
 import re
 from typing import Any
 
-import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from tensord.ir.errors import InvalidArgumentError
 from tensord.v1 import runtime_pb2 as pb
-from tensord.wire.errors import encode_error
 from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
-from tensord_server.rpc.auth import Tokens
 from tensord_server.rpc.context import Context
-from tensord_server.rpc.failures import public_error
+from tensord_server.rpc.gate import Gate, Handler, Rpc
+from tensord_server.rpc.span import Span
 from tensord_server.sessions.registry import Registry
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Runtime"]
 
 
 class UnaryCalls:
-    def __init__(self, actions: Actions, registry: Registry, tokens: Tokens) -> None:
-        self._actions, self._registry, self._tokens = actions, registry, tokens
+    def __init__(self, actions: Actions, registry: Registry, gate: Gate) -> None:
+        self._actions, self._registry, self._gate = actions, registry, gate
 
-    def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
+    def handlers(self) -> dict[str, Handler]:
         unary = [method for method in SERVICE.methods if not method.client_streaming]
         return {method.name: self._handler(method) for method in unary}
 
-    def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+    def _handler(self, method: MethodDescriptor) -> Handler:
         action = re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower()
         request_type = getattr(pb, method.input_type.name)
 
-        async def handle(data: bytes, rpc: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
-            try:
-                context = Context(self._tokens.caller_of(rpc.invocation_metadata() or ()))
-                response = await self._perform(action, context, parse(request_type, data))
-                return response.SerializeToString()
-            except Exception as exception:
-                error = public_error(exception)
-            return await rpc.abort(error.code, encode_error(error).message)
+        async def answer(rpc: Rpc, span: Span, data: bytes) -> bytes:
+            response = await self._perform(action, Context(span), parse(request_type, data))
+            return response.SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return self._gate.unary("unary", action, answer)
 
     def _perform(self, action: str, context: Context, request: Any) -> asyncio.Future[Message]:
         """Shielded, since the command must go on if its caller goes away."""

@@ -10,10 +10,10 @@ from tensord.ir.ports import Port
 from tensord.ir.types import TensorType
 from tensord.wire.framing import MAX_MESSAGE_BYTES
 from tensord_server.engine.memory import Buffer, Memory
-from tensord_server.rpc.failures import public_error
 from tensord_server.rpc.inference import descriptions, parameters, tensors
 from tensord_server.rpc.inference.sequences import Sequences
 from tensord_server.rpc.inference.v1 import inference_pb2 as pb
+from tensord_server.rpc.span import Span
 from tensord_server.serving.library import Library
 from tensord_server.serving.model import Model, Tensors
 from tensord_server.sessions.registry import Registry
@@ -43,16 +43,16 @@ class Calls:
         self._sequences = Sequences(registry)
 
     def submit(
-        self, tenant: str, request: pb.ModelInferRequest, deliver: Callable[[Answer], None]
+        self, span: Span, request: pb.ModelInferRequest, deliver: Callable[[Answer], None]
     ) -> None:
         """Calls `deliver` exactly once, maybe before returning, and in order within a sequence."""
 
         async def job() -> None:
             try:
-                answer = Answer(request, await self._run(tenant, request))
+                answer = Answer(request, await self._run(span.caller.tenant, request))
             except Exception as error:
                 # The traceback would keep the inputs in a cycle, and so on the memory budget.
-                answer = Answer(request, {}, public_error(error).with_traceback(None))
+                answer = Answer(request, {}, span.fail(error).with_traceback(None))
             deliver(answer)
 
         # Unlike a task it starts at once, and it goes on if the RPC is cancelled.

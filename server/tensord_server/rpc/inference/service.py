@@ -9,14 +9,14 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
 from tensord.ir.errors import Error, FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensord.wire.errors import encode_error
 from tensord_server.engine.memory import Memory
-from tensord_server.rpc.auth import Caller, Tokens
-from tensord_server.rpc.failures import public_error
+from tensord_server.rpc.auth import Caller
+from tensord_server.rpc.gate import Ending, Gate, Handler, Rpc
 from tensord_server.rpc.inference import descriptions
 from tensord_server.rpc.inference.calls import Answer, Calls
 from tensord_server.rpc.inference.stream import Stream
 from tensord_server.rpc.inference.v1 import inference_pb2 as pb
+from tensord_server.rpc.span import Span
 from tensord_server.rpc.unary import parse
 from tensord_server.serving.library import Library
 from tensord_server.sessions.registry import Registry
@@ -32,47 +32,33 @@ _NEED_NO_TOKEN = ("ServerLive", "ServerReady")
 class Inference:
     """Each unary call goes to the method of its name."""
 
-    def __init__(
-        self, registry: Registry, library: Library, memory: Memory, tokens: Tokens
-    ) -> None:
-        self._library, self._tokens = library, tokens
+    def __init__(self, registry: Registry, library: Library, memory: Memory, gate: Gate) -> None:
+        self._library, self._gate = library, gate
         self._calls = Calls(registry, library, memory)
-        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {m.name: self._handler(m) for m in SERVICE.methods if not m.client_streaming}
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
+        handlers["ModelStreamInfer"] = self._gate.stream("inference", self._stream)
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(PUBLIC_NAME, handlers)]
         )
 
-    def drain(self) -> None:
-        """Makes each stream end once the requests that it has brought are answered."""
-        self._stopping.set_result(None)
+    def _handler(self, method: MethodDescriptor) -> Handler:
+        name = re.sub("(?=[A-Z])", "_", method.name).lower()
+        perform, request_type = getattr(self, name), getattr(pb, method.input_type.name)
 
-    def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-        perform = getattr(self, re.sub("(?=[A-Z])", "_", method.name).lower())
-        request_type = getattr(pb, method.input_type.name)
-        is_open = method.name in _NEED_NO_TOKEN
+        async def answer_anyone(data: bytes, rpc: Rpc) -> Any:
+            return perform().SerializeToString()
 
-        async def handle(data: bytes, rpc: grpc.aio.ServicerContext[bytes, bytes]) -> Any:
-            try:
-                if is_open:
-                    return perform().SerializeToString()
-                caller = self._tokens.caller_of(rpc.invocation_metadata() or ())
-                return (await perform(caller, parse(request_type, data))).SerializeToString()
-            except Exception as exception:
-                error = public_error(exception)
-            return await rpc.abort(error.code, encode_error(error).message)
+        async def answer(rpc: Rpc, span: Span, data: bytes) -> Any:
+            return (await perform(span, parse(request_type, data))).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        if method.name in _NEED_NO_TOKEN:
+            return grpc.unary_unary_rpc_method_handler(answer_anyone)
+        return self._gate.unary("inference", name.lstrip("_"), answer)
 
-    async def _stream(self, _: object, rpc: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        try:
-            caller = self._tokens.caller_of(rpc.invocation_metadata() or ())
-            await Stream(rpc, caller.tenant, self._calls).serve(self._stopping)
-        except Error as error:
-            await rpc.abort(error.code, encode_error(error).message)
+    async def _stream(self, rpc: Rpc, caller: Caller, ending: Ending) -> None:
+        await Stream(rpc, caller, self._calls).serve(ending)
 
     # The server
 
@@ -80,37 +66,37 @@ class Inference:
         return pb.ServerLiveResponse(live=True)
 
     def _server_ready(self) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=not self._stopping.done())
+        return pb.ServerReadyResponse(ready=not self._gate.is_draining)
 
-    async def _server_metadata(self, caller: Caller, _: object) -> pb.ServerMetadataResponse:
+    async def _server_metadata(self, span: Span, _: object) -> pb.ServerMetadataResponse:
         version = importlib.metadata.version("tensord")
         return pb.ServerMetadataResponse(name="tensord", version=version, extensions=_EXTENSIONS)
 
     # Models
 
     async def _model_ready(
-        self, caller: Caller, request: pb.ModelReadyRequest
+        self, span: Span, request: pb.ModelReadyRequest
     ) -> pb.ModelReadyResponse:
         try:
-            descriptions.find(self._library, caller.tenant, request.name, request.version)
+            descriptions.find(self._library, span.caller.tenant, request.name, request.version)
         except Error:
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
     async def _model_metadata(
-        self, caller: Caller, request: pb.ModelMetadataRequest
+        self, span: Span, request: pb.ModelMetadataRequest
     ) -> pb.ModelMetadataResponse:
-        model = descriptions.find(self._library, caller.tenant, request.name, request.version)
+        model = descriptions.find(self._library, span.caller.tenant, request.name, request.version)
         return descriptions.metadata(model)
 
     async def _model_config(
-        self, caller: Caller, request: pb.ModelConfigRequest
+        self, span: Span, request: pb.ModelConfigRequest
     ) -> pb.ModelConfigResponse:
-        model = descriptions.find(self._library, caller.tenant, request.name, request.version)
+        model = descriptions.find(self._library, span.caller.tenant, request.name, request.version)
         return pb.ModelConfigResponse(config=descriptions.config(model))
 
     async def _model_infer(
-        self, caller: Caller, request: pb.ModelInferRequest
+        self, span: Span, request: pb.ModelInferRequest
     ) -> pb.ModelInferResponse:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
 
@@ -118,7 +104,7 @@ class Inference:
             if not future.cancelled():
                 future.set_result(answer)
 
-        self._calls.submit(caller.tenant, request, deliver)
+        self._calls.submit(span, request, deliver)
         answer = await future
         if answer.error is not None:
             raise answer.error
@@ -128,17 +114,19 @@ class Inference:
     # The repository
 
     async def _repository_index(
-        self, caller: Caller, request: pb.RepositoryIndexRequest
+        self, span: Span, request: pb.RepositoryIndexRequest
     ) -> pb.RepositoryIndexResponse:
         _check_repository(request.repository_name)
-        entries = [e for e in self._library.entries(caller.tenant) if e.model or not request.ready]
+        entries = [
+            e for e in self._library.entries(span.caller.tenant) if e.model or not request.ready
+        ]
         return pb.RepositoryIndexResponse(models=map(descriptions.index_entry, entries))
 
     async def _repository_model_load(
-        self, caller: Caller, request: pb.RepositoryModelLoadRequest
+        self, span: Span, request: pb.RepositoryModelLoadRequest
     ) -> pb.RepositoryModelLoadResponse:
-        caller.check_admin("load a model")
-        self._check_is_the_operators(caller, request)
+        span.caller.check_admin("load a model")
+        self._check_is_the_operators(span, request)
         if request.parameters:
             raise InvalidArgumentError(
                 f"a load takes only a name, not {min(request.parameters)!r:.60}; "
@@ -148,21 +136,21 @@ class Inference:
         return pb.RepositoryModelLoadResponse()
 
     async def _repository_model_unload(
-        self, caller: Caller, request: pb.RepositoryModelUnloadRequest
+        self, span: Span, request: pb.RepositoryModelUnloadRequest
     ) -> pb.RepositoryModelUnloadResponse:
-        caller.check_admin("unload a model")
-        self._check_is_the_operators(caller, request)
+        span.caller.check_admin("unload a model")
+        self._check_is_the_operators(span, request)
         await asyncio.shield(self._library.unload(request.model_name))
         return pb.RepositoryModelUnloadResponse()
 
     def _check_is_the_operators(
         self,
-        caller: Caller,
+        span: Span,
         request: pb.RepositoryModelLoadRequest | pb.RepositoryModelUnloadRequest,
     ) -> None:
         _check_repository(request.repository_name)
         # This protocol's users expect that a load undoes an unload, but a function has no file.
-        if self._library.is_published(caller.tenant, request.model_name):
+        if self._library.is_published(span.caller.tenant, request.model_name):
             raise FailedPreconditionError(
                 f"{request.model_name!r} is a published function; "
                 "replace or withdraw it with tensord's own client"

@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 from typing import Any
 
 import grpc
 
-from tensord.ir.errors import Error, UnavailableError
+from tensord.ir.errors import Error
 from tensord.wire.errors import encode_error
+from tensord_server.rpc.auth import Caller
+from tensord_server.rpc.gate import Ending
 from tensord_server.rpc.inference.calls import Answer, Calls
 from tensord_server.rpc.inference.parameters import ASKS_FOR_FINAL_MARK, FINAL_MARK
 from tensord_server.rpc.inference.v1 import inference_pb2 as pb
+from tensord_server.rpc.span import Span
 from tensord_server.rpc.unary import parse
 
 # The stream is not read while its unanswered requests are this many, or hold this much with their
@@ -24,9 +28,10 @@ _FIRST_GUESS_BYTES = 1 << 20
 
 class Stream:
     def __init__(
-        self, rpc: grpc.aio.ServicerContext[bytes, bytes], tenant: str, calls: Calls
+        self, rpc: grpc.aio.ServicerContext[bytes, bytes], caller: Caller, calls: Calls
     ) -> None:
-        self._rpc, self._tenant, self._calls = rpc, tenant, calls
+        self._rpc, self._caller, self._calls = rpc, caller, calls
+        self._numbers = itertools.count(1)
         self._is_accepting = True
         # Each answer, with the bytes that are held until it is written.
         self._outbox: asyncio.Queue[tuple[Answer, int]] = asyncio.Queue()
@@ -34,17 +39,17 @@ class Stream:
         self._expected_bytes = _FIRST_GUESS_BYTES
         self._answered = asyncio.Event()
 
-    async def serve(self, stopping: asyncio.Future[None]) -> None:
-        """Until the client ends its side or the server stops, and all that was read is answered."""
+    async def serve(self, ending: Ending) -> None:
+        """Until the client ends its side or it must end, and all that was read is answered."""
         reading, writing = asyncio.create_task(self._read()), asyncio.create_task(self._write())
         try:
-            ends: list[asyncio.Future[Any]] = [reading, stopping]
+            ends: list[asyncio.Future[Any]] = [reading, ending]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             self._is_accepting = False
             while self._unanswered:
                 await self._next_answer()
             if not (reading.done() and reading.result()):
-                raise UnavailableError("the server is shutting down")
+                raise ending.result()
         except grpc.aio.BaseError:
             pass  # The client went away.
         finally:
@@ -64,14 +69,16 @@ class Stream:
     def _accept(self, data: bytes) -> None:
         self._unanswered += 1
         self._held_bytes += len(data) + self._expected_bytes
-        deliver = functools.partial(self._deliver, len(data), self._expected_bytes)
+        span = Span("inference", "model_stream_infer", self._caller, next(self._numbers))
+        deliver = functools.partial(self._deliver, span, len(data), self._expected_bytes)
         try:
             request = parse(pb.ModelInferRequest, data)
         except Error as error:
-            return deliver(Answer(pb.ModelInferRequest(), {}, error))
-        return self._calls.submit(self._tenant, request, deliver)
+            return deliver(Answer(pb.ModelInferRequest(), {}, span.fail(error)))
+        return self._calls.submit(span, request, deliver)
 
-    def _deliver(self, request_bytes: int, expected_bytes: int, answer: Answer) -> None:
+    def _deliver(self, span: Span, request_bytes: int, expected_bytes: int, answer: Answer) -> None:
+        span.end()
         size = self._expected_bytes = sum([x.storage.nbytes for x in answer.outputs.values()])
         self._held_bytes += size - expected_bytes
         self._outbox.put_nowait((answer, request_bytes + size))
