@@ -54,7 +54,7 @@ class Gate:
     ) -> Handler:
         """`serve` makes a span for each request. The stream's own counts only if it fails."""
 
-        async def handle(_: object, rpc: Rpc) -> None:
+        async def handle(_: object, rpc: Rpc) -> object:
             span, headers = Span(interface, "stream", _STRANGER), _headers(rpc)
             authorization = headers.get("authorization", "")
             # Only a part of the client's name, since the whole gives access to its handles.
