@@ -83,6 +83,7 @@ class Client:
                 ttl=s.ttl_seconds if s.HasField("ttl_seconds") else None,
                 variables=s.variables,
                 variable_bytes=s.variable_bytes,
+                counters=dict(s.counters),
             )
             for s in listed
         ]

@@ -59,6 +59,8 @@ class SessionInfo:
     ttl: float | None
     variables: int
     variable_bytes: int
+    # Its `compiled_runs`, `interpreted_runs`, `compiles` and `copies`, and the commands `queued`.
+    counters: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

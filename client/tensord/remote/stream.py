@@ -55,13 +55,14 @@ class Stream:
         replies = pb.ExecuteResponse.FromString(data).replies[:]
         if not replies or not replies[-1].attachments:
             return replies, len(data), ()
-        assembler = framing.Assembler(replies[-1].attachments)
+        arrays = [*map(framing.allocate, replies[-1].attachments)]
+        assembler = framing.Assembler(arrays)
         while not assembler.is_complete:
             chunk = framing.chunk_in(self._call.receive(self._send_more))
             assert chunk is not None
             assembler.add(chunk)
             self._on_chunk(len(chunk))
-        return replies, len(data), assembler.arrays
+        return replies, len(data), arrays
 
     def _send_more(self) -> None:
         with self._lock:

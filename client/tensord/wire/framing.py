@@ -140,9 +140,8 @@ def allocate(size: int) -> HostArray:
 class Assembler:
     """Fills attachments from their chunks."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.arrays = [allocate(size) for size in sizes]
-        self._unfilled = [array.data for array in reversed(self.arrays) if array.size]
+    def __init__(self, arrays: Sequence[HostArray]) -> None:
+        self._unfilled = [array.data for array in reversed(arrays) if array.size]
 
     @property
     def is_complete(self) -> bool:

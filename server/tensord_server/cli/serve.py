@@ -81,7 +81,32 @@ def serve(
             show_default="3/4 of the machine's or container's",
         ),
     ] = None,
+    max_tenant_memory: Annotated[
+        int | None,
+        _option(
+            "max_tenant_memory",
+            "The most of that for one tenant.",
+            parser=_size,
+            metavar="SIZE",
+            show_default="all",
+        ),
+    ] = None,
     max_sessions: Annotated[int, _option("max_sessions", "At one time.", min=1)] = 100_000,
+    max_tenant_sessions: Annotated[
+        int | None,
+        _option(
+            "max_tenant_sessions", "The most of those for one tenant.", min=1, show_default="all"
+        ),
+    ] = None,
+    max_queued: Annotated[
+        int, _option("max_queued", "A tenant's calls that may wait before more are refused.", min=1)
+    ] = 1024,
+    max_step_work: Annotated[
+        float, _option("max_step_work", "The estimated operations of one step.", min=1)
+    ] = 1e13,
+    max_compile_seconds: Annotated[
+        float, _option("max_compile_seconds", "How long a call waits for a compile.", min=0.001)
+    ] = 240,
     cache_entries: Annotated[int, _option("cache_entries", "In the compile cache.", min=1)] = 1024,
     token_file: Annotated[Path | None, _file("token_file", "Accept only these tokens.")] = None,
     no_auth: Annotated[bool, _option("no_auth", "Serve other machines without tokens.")] = False,
@@ -119,7 +144,12 @@ def serve(
         models=models,
         model=_references(model or []),
         max_memory=max_memory or int(machine.memory() * _MEMORY_SHARE),
+        max_tenant_memory=max_tenant_memory,
         max_sessions=max_sessions,
+        max_tenant_sessions=max_tenant_sessions,
+        max_queued=max_queued,
+        max_step_work=max_step_work,
+        max_compile_seconds=max_compile_seconds,
         cache_entries=cache_entries,
         cpus=cpus,
         token_file=token_file,

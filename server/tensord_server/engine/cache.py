@@ -9,8 +9,8 @@ import itertools
 import logging
 import time
 from collections import Counter, OrderedDict, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import cachetools
 import jax
@@ -22,6 +22,7 @@ from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature
 from tensord_server.engine.trial import Trial
+from tensord_server.engine.workers import Workers
 
 # XLA's time grows faster than the graph: at this size it can take minutes.
 MAX_COMPILED_NODES = 20_000
@@ -44,7 +45,7 @@ class Entry:
     tenant: str
     miss: str
     hits: int = 0
-    compiling: asyncio.Future[None] | None = None
+    compiling: asyncio.Future[Any] | None = None
     compiled: Compiled | None = None
     failure: str | None = None
     compile_seconds: float = 0.0
@@ -82,8 +83,10 @@ class _Family:
 
 
 class CompileCache:
-    def __init__(self, max_entries: int, disk: DiskCache | None, threads: int) -> None:
-        self._max_entries, self._disk = max_entries, disk
+    def __init__(
+        self, max_entries: int, max_seconds: float, disk: DiskCache | None, threads: int
+    ) -> None:
+        self._max_entries, self.max_seconds, self._disk = max_entries, max_seconds, disk
         # Least recently used first.
         self.entries: OrderedDict[str, Entry] = OrderedDict()
         remembered = max(max_entries, 1024)
@@ -91,9 +94,9 @@ class CompileCache:
         self._evicted: cachetools.LRUCache[str, None] = cachetools.LRUCache(remembered)
         # By tenant, so that none can watch what another does.
         self.counters: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._awaited = ThreadPoolExecutor(threads, "compile")
+        self._awaited = Workers(threads, "compile")
         self._builds = itertools.count(1)
-        self._background = ThreadPoolExecutor(1, "background-compile")
+        self._background = Workers(1, "background-compile")
 
     def lookup(self, signature: Signature, tenant: str) -> Entry:
         if (entry := self.entries.get(signature.key)) is not None:
@@ -127,12 +130,15 @@ class CompileCache:
 
     def compile(
         self, entry: Entry, plan: Plan, counters: Counter[str], *, background: bool = False
-    ) -> asyncio.Future[None]:
-        """Starts the entry's one compile, unless it has started. `counters` are the caller's."""
+    ) -> asyncio.Future[Any]:
+        """Starts the entry's one compile, unless it has started. `counters` are the caller's.
+
+        The future ends with it, or at the limit of time. XLA cannot be interrupted, so the entry
+        may then still get its executable.
+        """
         if entry.compiling is None:
-            entry.compiling = asyncio.ensure_future(
-                self._compile(entry, plan, counters, background)
-            )
+            task = asyncio.ensure_future(self._compile(entry, plan, counters, background))
+            entry.compiling = asyncio.ensure_future(asyncio.wait([task], timeout=self.max_seconds))
         return entry.compiling
 
     async def _compile(
@@ -140,7 +146,7 @@ class CompileCache:
     ) -> None:
         pool = self._background if background else self._awaited
         try:
-            built = await asyncio.wrap_future(pool.submit(self._build, entry.signature.key, plan))
+            built = await pool.run(entry.tenant, self._build, entry.signature.key, plan)
         except Exception as error:
             _log.warning("cannot compile %r: %r", entry.signature.name, error)
             # JAX says so where an op has no derivative.
@@ -168,4 +174,4 @@ class CompileCache:
 
     def close(self) -> None:
         for pool in (self._awaited, self._background):
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.close()

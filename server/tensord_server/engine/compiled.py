@@ -18,10 +18,11 @@ from tensord.ir import dtypes
 from tensord.ir.graph import Graph, Node
 from tensord.ir.indexing import Key
 from tensord.ir.nested import NESTED_RULES
+from tensord_server.engine.budget import Memory
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.interpreter import numpy_evaluator
 from tensord_server.engine.kernels import KERNELS, Array, Kernel, kernel_for, range_error
-from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.memory import Buffer
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.rewrite import subgraph
 from tensord_server.engine.staging import Failure, Stager, Watch, complaints_of

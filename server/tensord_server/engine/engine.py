@@ -1,11 +1,11 @@
 """Runs a step: picks its tier, admits its memory, and keeps slow work off the event loop."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,13 +14,17 @@ import jax
 from tensord.ir.errors import FailedPreconditionError, ResourceExhaustedError
 from tensord.ir.graph import Program
 from tensord_server.engine import costs
+from tensord_server.engine.budget import Budget, Memory
 from tensord_server.engine.cache import CompileCache, Entry
 from tensord_server.engine.compiled import Compiled
+from tensord_server.engine.demand import Backlog, Demand
 from tensord_server.engine.interpreter import Interpreted, ignore_float_errors
-from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.memory import Buffer
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature, signature_of
 from tensord_server.engine.trial import Tier
+from tensord_server.engine.workers import Workers
+from tensord_server.telemetry.metrics import WORKER_QUEUE
 
 T = TypeVar("T")
 
@@ -33,6 +37,9 @@ _ALONE_QUICK_SECONDS = 0.02
 _ALONE_AFTER_SECONDS = 1.0
 _QUICK_WORK = 500_000
 _QUICK_COPY_BYTES = 1 << 20
+# A step that had to wait starts only if its caller has this many times its last duration left.
+_MARGIN = 2
+_NO_TURN = contextlib.nullcontext()
 
 
 class Runnable:
@@ -44,7 +51,8 @@ class Runnable:
         self.parameter_bytes = sum(type_.nbytes for type_ in program.parameters)
         self.interpreted = None if plan.compiled_only else Interpreted(plan)
         self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
-        is_small = not plan.compiled_only and costs.work(plan.graph) <= _QUICK_WORK
+        self.work = costs.work(plan.graph)
+        is_small = not plan.compiled_only and self.work <= _QUICK_WORK
         # Whether one call tells how long the next will take. A loop may stop early just once.
         self.is_steady = is_small or not plan.branches
         # How long each tier took last time.
@@ -59,38 +67,64 @@ class Runnable:
 
 
 class Engine:
-    def __init__(self, memory: Memory, cache: CompileCache, threads: int) -> None:
-        self.memory, self.cache = memory, cache
-        self._workers = ThreadPoolExecutor(threads, "step", ignore_float_errors)
+    def __init__(
+        self, memory: Budget, backlog: Backlog, cache: CompileCache, threads: int, max_work: float
+    ) -> None:
+        self.memory, self.backlog, self.cache, self._max_work = memory, backlog, cache, max_work
+        self._workers = Workers(threads, "step", ignore_float_errors)
         ignore_float_errors()
         self._last_caller: object = None
         self._alone_from = 0.0
 
-    def in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        return asyncio.wrap_future(self._workers.submit(work, *arguments))
+    def demand(self, tenant: str, seconds: float | None = None) -> Demand:
+        """For a new caller, who will wait this long."""
+        return Demand(self.memory.of(tenant), self.backlog, seconds)
+
+    def in_thread(
+        self, work: Callable[..., T], *arguments: Any, tenant: str | None = None
+    ) -> asyncio.Future[T]:
+        """Give the `tenant` for any work that a client can make long."""
+        return self._workers.run(tenant, work, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def turn(self, demand: Demand, seconds: float) -> AsyncIterator[None]:
+        """Waits until the tenant has a thread for a step that last took this long, or drops it."""
+        turns = self._workers.turns[demand.tenant]
+        must_wait, entered = turns.locked(), WORKER_QUEUE.enter()
+        async with turns:
+            WORKER_QUEUE.leave(entered)
+            # Under overload, the first in line is always about to miss its deadline.
+            demand.check(_MARGIN * seconds if must_wait and seconds < math.inf else 0)
+            yield
 
     async def run(
-        self, runnable: Runnable, inputs: Sequence[Buffer], mode: str, counters: Counter[str]
+        self,
+        runnable: Runnable,
+        inputs: Sequence[Buffer],
+        mode: str,
+        counters: Counter[str],
+        demand: Demand,
     ) -> list[Buffer]:
         """The values of `Plan.sources`. The caller must then replace the variables written.
 
         `inputs` must hold those variables' own buffers, not shares, for a write to be in place.
         """
-        plan = runnable.plan
+        plan, memory = runnable.plan, demand.memory
         values = list(inputs)
         # Share before running: an input that is also an output must not be overwritten.
         for i in plan.passed_through:
             values[i] = inputs[i].share()
             values[i].check_intact()
         if plan.texts:
-            values += self._texts(plan)
+            values += _texts(plan, memory)
         if not plan.output_types:
             return [values[i].share() for i in plan.sources]
 
+        # Before XLA sees the shapes: it aborts the process for some that are too large.
+        memory.check(plan.peak_bytes, plan)
+        self._check_work(runnable)
         entry = compiled = None
         if mode != "never" and not plan.has_strings:
-            # Before XLA sees the shapes: it aborts the process for some that are too large.
-            self.memory.check(plan.peak_bytes, plan)
             entry = self.cache.lookup(runnable.signature, runnable.tenant)
             if mode == "strict" or runnable.interpreted is None:
                 compiled = entry.compiled or await self._wait_for_compile(entry, plan, counters)
@@ -110,29 +144,30 @@ class Engine:
             last < _ALONE_QUICK_SECONDS and time.monotonic() > self._alone_from
         )
         overwritten = compiled.donated if compiled else plan.patched_in_place
-        copies = len(plan.patches)
-        claimed = []
-        for i in overwritten:
-            if inputs[i].claim():
-                claimed.append(i)
-                copies -= i in plan.patched_in_place
-            else:
-                needed += inputs[i].storage.nbytes
-                is_quick = is_quick and i not in runnable.large_inputs
-        if compiled and is_quick and runnable.large_inputs:
-            # XLA may have to copy an array that it meets for the first time.
-            is_quick = not any(inputs[i].is_on_host for i in runnable.large_inputs)
+        if is_quick and runnable.large_inputs:
+            is_quick = not _may_copy(runnable, inputs, overwritten, compiled is not None)
 
-        self.memory.reserve(needed, plan)
-        try:
-            if is_quick:
-                computed, seconds = self._timed(work, inputs, claimed)
-            else:
-                lent = list(inputs)
-                computed, seconds = await self.in_thread(self._timed, work, lent, claimed)
-                lent.clear()
-        finally:
-            self.memory.release(needed)
+        async with _NO_TURN if is_quick else self.turn(demand, last):
+            copies = len(plan.patches)
+            claimed = []
+            for i in overwritten:
+                if inputs[i].claim():
+                    claimed.append(i)
+                    copies -= i in plan.patched_in_place
+                else:
+                    needed += inputs[i].storage.nbytes
+            memory.reserve(needed, plan)
+            try:
+                if is_quick:
+                    computed, seconds = _timed(work, inputs, claimed, memory)
+                else:
+                    lent = list(inputs)
+                    computed, seconds = await self.in_thread(
+                        _timed, work, lent, claimed, memory, tenant=demand.tenant
+                    )
+                    lent.clear()
+            finally:
+                memory.release(needed)
 
         if runnable.is_steady:
             runnable.seconds[tier] = seconds
@@ -148,47 +183,65 @@ class Engine:
 
     def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Runs a program that writes nothing, in the calling thread."""
-        plan = runnable.plan
+        plan, memory = runnable.plan, self.memory.of(runnable.tenant)
         if runnable.interpreted is None:
             raise _not_interpretable(plan)
-        self.memory.reserve(plan.peak_bytes, plan)
+        self._check_work(runnable)
+        memory.reserve(plan.peak_bytes, plan)
         try:
-            values = [
-                *inputs,
-                *self._texts(plan),
-                *self._timed(runnable.interpreted, inputs, [])[0],
-            ]
+            computed, _ = _timed(runnable.interpreted, inputs, [], memory)
         finally:
-            self.memory.release(plan.peak_bytes)
+            memory.release(plan.peak_bytes)
+        values = [*inputs, *_texts(plan, memory), *computed]
         return [values[i].share() for i in plan.sources]
 
-    def _texts(self, plan: Plan) -> list[Buffer]:
-        return [Buffer.of(text.type, text.array(), self.memory) for text in plan.texts]
+    def _check_work(self, runnable: Runnable) -> None:
+        if runnable.work > self._max_work:
+            estimate = f"{min(runnable.work, 10**300):.1e}"
+            raise ResourceExhaustedError(
+                f"the step may take {estimate} operations, above the limit of "
+                f"{self._max_work:.1e}; split it, or lower a loop's length or max_steps"
+            )
 
     async def _wait_for_compile(self, entry: Entry, plan: Plan, counters: Counter[str]) -> Compiled:
         await self.cache.compile(entry, plan, counters)
         if entry.compiled is None:
             hint = "" if plan.compiled_only else "; in the mode 'auto' it would be interpreted"
-            raise FailedPreconditionError(
-                f"cannot compile {entry.signature.name}: {entry.failure}{hint}"
-            )
+            kind = FailedPreconditionError if entry.failure else ResourceExhaustedError
+            cause = entry.failure or f"it takes over the limit of {self.cache.max_seconds:g} s"
+            raise kind(f"cannot compile {entry.signature.name}: {cause}{hint}")
         return entry.compiled
-
-    def _timed(
-        self, tier: Compiled | Interpreted, inputs: Sequence[Buffer], claimed: list[int]
-    ) -> tuple[list[Buffer], float]:
-        start = time.perf_counter()
-        try:
-            return tier.run(inputs, claimed, self.memory), time.perf_counter() - start
-        except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-                raise ResourceExhaustedError("the machine ran out of memory for the step") from None
-            raise
 
     def close(self) -> None:
         self.cache.close()
-        # A step that outlasted the drain has nobody to answer, and cannot be interrupted.
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+
+
+def _texts(plan: Plan, memory: Memory) -> list[Buffer]:
+    return [Buffer.of(text.type, text.array(), memory) for text in plan.texts]
+
+
+def _may_copy(
+    runnable: Runnable, inputs: Sequence[Buffer], overwritten: Collection[int], is_compiled: bool
+) -> bool:
+    """Whether it may copy a large input: one that is shared, or that is new to XLA."""
+    return any(
+        (is_compiled and inputs[i].is_on_host)
+        or (i in overwritten and inputs[i].storage.owners > 1)
+        for i in runnable.large_inputs
+    )
+
+
+def _timed(
+    tier: Compiled | Interpreted, inputs: Sequence[Buffer], claimed: list[int], memory: Memory
+) -> tuple[list[Buffer], float]:
+    start = time.perf_counter()
+    try:
+        return tier.run(inputs, claimed, memory), time.perf_counter() - start
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise ResourceExhaustedError("the machine ran out of memory for the step") from None
+        raise
 
 
 def _not_interpretable(plan: Plan) -> FailedPreconditionError:

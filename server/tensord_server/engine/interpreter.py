@@ -12,9 +12,10 @@ from tensord.ir.dtypes import HostArray
 from tensord.ir.graph import Graph, Node
 from tensord.ir.indexing import native_index
 from tensord_server.engine import loops
+from tensord_server.engine.budget import Memory
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.kernels import Array, Kernel, kernel_for, scatter_in_place
-from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.memory import Buffer
 from tensord_server.engine.overwriting import find_exposed
 from tensord_server.engine.plan import Plan
 

@@ -1,57 +1,27 @@
-"""The server's memory budget, and the buffers that draw on it.
+"""Buffers: tensors on the server, counted against the memory budget.
 
 A buffer may be changed in place only while it is the one owner of its array. So whatever keeps a
 tensor (a variable, a handle, a reply being sent) keeps a `share()` of its own, and forks cost
 nothing until they write.
-
-Counts change in finalizers, where no lock is safe to take. They rely on the GIL, which does not
-switch threads within `+=` on an integer attribute.
 """
 
 import ctypes
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import DataLossError, ResourceExhaustedError
+from tensord.ir.errors import DataLossError
 from tensord.ir.types import TensorType
-from tensord_server.sizes import format_bytes
+from tensord_server.engine.budget import Memory
 
 # Up to this size, copying an array between NumPy and XLA is cheaper than moving it for good.
 _TINY_BYTES = 16 << 10
-
-
-class Memory:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.used = 0
-        # Asked to free this many bytes before anything is refused.
-        self.on_shortage: Callable[[int], None] = lambda size: None
-
-    def check(self, size: int, purpose: object) -> None:
-        """Raises unless this much is free, or can be freed."""
-        if self.used + size > self.limit and size:
-            if size <= self.limit:
-                self.on_shortage(self.used + size - self.limit)
-            if self.used + size > self.limit:
-                free = format_bytes(max(self.limit - self.used, 0))
-                raise ResourceExhaustedError(
-                    f"{purpose} needs {format_bytes(size)} of memory, "
-                    f"but {free} of the server's {format_bytes(self.limit)} is free"
-                )
-
-    def reserve(self, size: int, purpose: object) -> None:
-        """Takes from the budget, or raises. Give it back with `release`."""
-        self.check(size, purpose)
-        self.used += size
-
-    def release(self, size: int) -> None:
-        self.used -= size
+# What the objects around an array take, and those of each variable or handle that holds it.
+_STORAGE_BYTES, _BUFFER_BYTES = 256, 192
 
 
 class Storage:
@@ -64,10 +34,10 @@ class Storage:
         # For the store: what names these very elements there. A write in place forgets it.
         self.stored_as: Any = None
         self.nbytes, self.memory, self.owners = nbytes, memory, 0
-        memory.used += nbytes
+        memory.charge(nbytes + _STORAGE_BYTES)
 
     def __del__(self) -> None:
-        self.memory.used -= self.nbytes
+        self.memory.charge(-self.nbytes - _STORAGE_BYTES)
 
 
 class Buffer:
@@ -78,9 +48,11 @@ class Buffer:
     def __init__(self, type_: TensorType, storage: Storage) -> None:
         self.type, self.storage = type_, storage
         storage.owners += 1
+        storage.memory.charge(_BUFFER_BYTES)
 
     def __del__(self) -> None:
         self.storage.owners -= 1
+        self.storage.memory.charge(-_BUFFER_BYTES)
 
     @staticmethod
     def of(type_: TensorType, array: Any, memory: Memory) -> "Buffer":

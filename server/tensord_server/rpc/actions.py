@@ -21,6 +21,8 @@ from tensord_server.sessions.state import Value
 
 # These work on a durable session that is not in memory, or is too damaged to load.
 NEED_NO_VARIABLES = ("close_session", "delete_session")
+# These compute, so they are refused under overload.
+STEPS = frozenset(["call", "run", "run_op", "call_model"])
 _FOR_SERVER = {
     "create_session",
     "list_sessions",
@@ -54,6 +56,8 @@ class Actions(ModelActions):
     async def create_session(
         self, context: Context, request: pb.CreateSessionRequest
     ) -> pb.CreateSessionResponse:
+        if request.parent:
+            context.demand.memory.check_overdraft("the fork")
         ttl = request.ttl_seconds if request.HasField("ttl_seconds") else None
         session = await self._registry.open(
             context.tenant, request.name, request.parent, request.must_exist, ttl, request.compile
@@ -84,6 +88,7 @@ class Actions(ModelActions):
                 ttl_seconds=session.ttl,
                 variables=totals[session.id][0],
                 variable_bytes=totals[session.id][1],
+                counters={**session.counters, "queued": len(session.queue)},
             )
         return response
 
@@ -148,9 +153,7 @@ class Actions(ModelActions):
     async def assign_variable(
         self, context: Context, session: Session, request: pb.AssignVariableRequest
     ) -> pb.AssignVariableResponse:
-        session.write(
-            {parse_name(request.name): context.decode(request.value, self._engine.memory)}
-        )
+        session.write({parse_name(request.name): context.decode(request.value)})
         return pb.AssignVariableResponse()
 
     async def read_variable(
@@ -213,12 +216,14 @@ class Actions(ModelActions):
         as_numbers: bool,
     ) -> list[pb.Value]:
         inputs: list[Value | Name] = [
-            parse_name(x.variable)
-            if x.HasField("variable")
-            else context.decode(x.value, self._engine.memory)
+            parse_name(x.variable) if x.HasField("variable") else context.decode(x.value)
             for x in operands
         ]
         runnable, types = await self._lowerings.get(session, tuple(nodes), tuple(outputs), inputs)
         context.check_reply_size(types, as_numbers)
-        results = iter(await session.run(self._engine, runnable, tensors_of(inputs), context.mode))
+        results = iter(
+            await session.run(
+                self._engine, runnable, tensors_of(inputs), context.mode, context.demand
+            )
+        )
         return [context.encode(Value.take(type_, results), as_numbers) for type_ in types]

@@ -15,6 +15,7 @@ from tensord.ir.types import TensorType, parse_name
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.graphs import MAX_DEFINED_WEIGHT, count_nodes, decode_program
 from tensord.wire.values import decode_elements
+from tensord_server.engine.budget import Charge, Memory
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
 from tensord_server.rpc.context import Context
@@ -26,15 +27,18 @@ from tensord_server.sessions.state import Visitor
 _QUICK_BYTES = 4096
 # As in `Program.weight`.
 _BYTES_A_WEIGHT = 512
+# A stream may define this much however short memory is, so that it can free some.
+_SPARED_WEIGHT = 1000
 
 
 class Definition:
     """A program as it arrived. It is checked at its first call, whose error it then is."""
 
-    def __init__(self, message: pb.Program) -> None:
+    def __init__(self, message: pb.Program, memory: Memory) -> None:
         # As bytes: the parsed form would keep alive the whole message that it came in.
         self._data = message.SerializeToString()
         self.weight = 1 + max(count_nodes(message), len(self._data) // _BYTES_A_WEIGHT)
+        self._charge = Charge(memory, self.weight * _BYTES_A_WEIGHT)
         self.runnable: Runnable | None = None
 
     async def load(self, engine: Engine, tenant: str) -> Runnable:
@@ -43,7 +47,11 @@ class Definition:
         def prepare() -> Runnable:
             return Runnable(decode_program(pb.Program.FromString(data)), tenant)
 
-        self.runnable = prepare() if len(data) <= _QUICK_BYTES else await engine.in_thread(prepare)
+        self.runnable = (
+            prepare()
+            if len(data) <= _QUICK_BYTES
+            else await engine.in_thread(prepare, tenant=tenant)
+        )
         self._data = b""
         return self.runnable
 
@@ -51,13 +59,16 @@ class Definition:
 class Definitions:
     """The programs of one stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
         self._by_id: dict[int, Definition] = {}
         self._weight = 0
 
     def define(self, id_: int, message: pb.Program) -> None:
         self.forget(id_)
-        definition = self._by_id[id_] = Definition(message)
+        if self._weight > _SPARED_WEIGHT:
+            self._memory.check_overdraft("another program")
+        definition = self._by_id[id_] = Definition(message, self._memory)
         self._weight += definition.weight
         if self._weight > MAX_DEFINED_WEIGHT:
             raise ResourceExhaustedError(
@@ -68,10 +79,8 @@ class Definitions:
         if (definition := self._by_id.pop(id_, None)) is not None:
             self._weight -= definition.weight
 
-    def get(self, id_: int) -> Definition:
-        if id_ not in self._by_id:
-            raise NotFoundError(f"program {id_} is not defined on this stream")
-        return self._by_id[id_]
+    def get(self, id_: int) -> Definition | NotFoundError:
+        return self._by_id.get(id_) or NotFoundError(f"program {id_} is not defined on this stream")
 
 
 class Call:
@@ -99,7 +108,7 @@ class Call:
     async def perform(
         self, engine: Engine, context: Context, session: Session, reply: pb.Reply
     ) -> None:
-        message, visitor, memory = self._message, context.visitor, engine.memory
+        message, visitor, memory = self._message, context.visitor, context.demand.memory
         assert visitor is not None
         runnable = self._definition.runnable or await self._definition.load(engine, context.tenant)
         program, keep = runnable.program, message.keep
@@ -122,7 +131,7 @@ class Call:
         for position in sorted(resident):
             arguments.insert(position, resident[position])
 
-        results = await session.run(engine, runnable, arguments, context.mode)
+        results = await session.run(engine, runnable, arguments, context.mode, context.demand)
         if keep:
             visitor.handles |= {
                 handle: x for handle, x in zip(keep, results, strict=True) if handle

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -21,8 +22,9 @@ from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import failure
 from tensord.wire.framing import Packet
 from tensord.wire.values import encode_types
+from tensord_server.engine.demand import DroppedError
 from tensord_server.engine.engine import Engine
-from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
+from tensord_server.rpc.actions import NEED_NO_VARIABLES, STEPS, Actions
 from tensord_server.rpc.calls import Call, Definition
 from tensord_server.rpc.context import Context
 from tensord_server.rpc.span import Span
@@ -57,9 +59,11 @@ class Commands:
 
         `definition` is a call's program. An error in its place fails the command in its turn.
         """
-        span = context.span
+        span, is_in_backlog = context.span, False
 
         def deliver(packet: Packet) -> None:
+            if is_in_backlog:
+                context.demand.leave()
             span.end()
             send(packet)
 
@@ -85,6 +89,10 @@ class Commands:
                 return deliver(self._not_run(command, context, error))
             work: Call | Error | None = definition if isinstance(definition, Error) else None
             try:
+                # Behind others, a command could not be refused both quickly and in order.
+                if action in STEPS and session.queue.is_idle:
+                    context.demand.enter()
+                    is_in_backlog = True
                 if isinstance(definition, Definition):
                     work = Call(command.call, definition, context, self._registry)
                 elif action is not None and work is None:
@@ -97,10 +105,10 @@ class Commands:
     async def _for_server(self, command: pb.Command, context: Context, perform: Any) -> Packet:
         action = command.WhichOneof("action") or ""
         message, reply = _new_reply(command)
-        if context.release_upload is not None:
-            context.release_upload()
+        context.charge = None
         try:
-            _set_response(reply, action, await perform(context, getattr(command, action)))
+            with context.demand if action in STEPS else contextlib.nullcontext():
+                _set_response(reply, action, await perform(context, getattr(command, action)))
         except Exception as error:
             return failure(command.sequence, context.span.fail(error))
         return _packet(message, reply, context)
@@ -137,12 +145,20 @@ class Commands:
             )
         # Until a session is loaded, we don't know which commands it has applied.
         is_recorded = session.is_resident
+        demand = context.demand
+        try:
+            demand.check()
+            _let_go(command, visitor)
+            if demand.memory.is_overdrawn and action not in NEED_NO_VARIABLES:
+                demand.memory.check_overdraft("keeping the reply")
+        except Error as error:
+            # Not recorded, so a resend may still run it.
+            return deliver(failure(sequence, context.span.fail(error)))
         try:
             _prepare(command, session, visitor)
             message, reply = _new_reply(command)
             context.mode = check_mode(command.compile)
-            if context.release_upload is not None:
-                context.release_upload()
+            context.charge = None
             if type(work) is Call:
                 await work.perform(self._engine, context, session, reply)
             elif isinstance(work, Error):
@@ -154,12 +170,14 @@ class Commands:
                 response = await getattr(self._actions, action)(context, session, request)
                 _set_response(reply, action, response)
             packet = _packet(message, reply, context)
+        except DroppedError as error:
+            return deliver(failure(sequence, context.span.fail(error)))
         except Exception as error:
             packet = _refusal(command, context.span.fail(error), session, visitor)
         if action == "delete_session" and session.fate is not None:
             self._deletions.append((client, sequence))
         if is_recorded:
-            visitor.sequence, visitor.replies[sequence] = sequence, packet
+            packet = visitor.record(sequence, packet, demand.memory)
         session.last_used = time.monotonic()
         if session.journal is None or not is_recorded:
             return deliver(packet)
@@ -189,11 +207,13 @@ class Commands:
         return failure(command.sequence, context.span.fail(error))
 
 
-def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
-    """Applies all of a command but its action."""
+def _let_go(command: pb.Command, visitor: Visitor) -> None:
     visitor.acknowledge(command.acknowledged)
     for handle in command.release:
         visitor.handles.pop(handle, None)
+
+
+def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
     for pin in command.pins:
         value = session.variables.get(parse_name(pin.variable))
         if value is not None and pin.leaf < len(value.tensors):

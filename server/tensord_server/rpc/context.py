@@ -1,7 +1,7 @@
 """What a command brings besides its request, and how its tensors come and go."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ from tensord.ir.types import Type, leaves
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import values
 from tensord.wire.framing import MAX_MESSAGE_BYTES, Attachments
-from tensord_server.engine.memory import Buffer, Memory
+from tensord_server.engine.budget import Charge
+from tensord_server.engine.demand import Demand
+from tensord_server.engine.memory import Buffer
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.span import Span
 from tensord_server.serving.model import ModelCall
@@ -29,14 +31,15 @@ class Context:
     """Who sent a command, with what, and where its reply's tensors go."""
 
     span: Span
+    demand: Demand
+    # For the message that it came in, until its turn comes and buffers count for its tensors.
+    charge: Charge | None = None
     # The rest is empty for a unary call.
     client: str = ""
     attachments: Attachments | None = None
-    received: Sequence[HostArray] = ()
-    # Ends the reservation for `received`, once buffers are about to count for it.
-    release_upload: Callable[[], None] | None = None
     # Whether the client has sent this command on an earlier stream.
     is_resent: bool = False
+    received: Sequence[HostArray] = ()
     mode: str = ""
     visitor: Visitor | None = None
     # The buffers behind the reply's attachments.
@@ -53,7 +56,8 @@ class Context:
     def tenant(self) -> str:
         return self.span.caller.tenant
 
-    def decode(self, message: pb.Value, memory: Memory) -> Value:
+    def decode(self, message: pb.Value) -> Value:
+        memory = self.demand.memory
         type_, arrays = values.decode_value(message, self.received)
         memory.check(sum([array.nbytes for array in arrays]), type_)
         return Value(type_, [*map(Buffer.of, leaves(type_), arrays, itertools.repeat(memory))])

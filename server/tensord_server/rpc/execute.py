@@ -1,187 +1,189 @@
-"""One `Execute` stream: it frames commands and replies, and holds back a client that runs ahead."""
+"""One `Execute` stream: it takes commands, sends replies, and holds back a hasty client."""
 
 import asyncio
 import collections
 import time
-
-import grpc
+from collections.abc import Mapping
+from typing import Any
 
 from tensord.ir.errors import Error, InvalidArgumentError
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
-from tensord.wire.framing import Assembler, Attachments, Packet
-from tensord_server.engine.memory import Memory
+from tensord.wire.framing import Attachments, Packet
+from tensord_server.engine.budget import Charge
+from tensord_server.engine.demand import SMALL_MESSAGE_BYTES, Demand
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.calls import Definition, Definitions
 from tensord_server.rpc.commands import Commands
 from tensord_server.rpc.context import Context
+from tensord_server.rpc.gate import Ending
 from tensord_server.rpc.span import Span
 from tensord_server.rpc.unary import parse
+from tensord_server.rpc.wires import Wire, misplaced_chunk
 from tensord_server.sessions.serial import TURN_SECONDS
 
-# The stream is not read while this many of its commands are unanswered.
+# No command is taken while the unanswered ones are this many, or they and their replies hold this
+# much. So a client that runs ahead or reads slowly holds back only itself.
 MAX_UNANSWERED = 4096
-# What an attachment takes beyond its size.
-_ARRAY_BYTES = 512
-
-
-class _Upload:
-    """A command that waits for its attachments, whose memory is reserved meanwhile."""
-
-    def __init__(self, command: pb.Command, definition: Definition | Error | None, memory: Memory):
-        self.command, self.definition, self._memory = command, definition, memory
-        self._size = sum(command.attachments) + _ARRAY_BYTES * len(command.attachments)
-        memory.reserve(self._size, "the upload")
-        self.assembler = Assembler(command.attachments)
-
-    def release(self) -> None:
-        self._memory.release(self._size)
-        self._size = 0
+MAX_HELD_BYTES = 64 << 20
+# What an attachment takes beyond its size, and what a small command takes while it waits.
+_ARRAY_BYTES, _COMMAND_BYTES = 512, 2048
 
 
 class Stream:
     def __init__(
         self,
-        rpc: grpc.aio.ServicerContext[bytes, bytes],
+        wire: Wire,
+        headers: Mapping[str, str],
         caller: Caller,
         client: str,
         commands: Commands,
-        memory: Memory,
+        demand: Demand,
     ) -> None:
-        self._rpc, self._caller, self._client = rpc, caller, client
-        self._commands, self._memory = commands, memory
+        self._wire, self._caller, self._client = wire, caller, client
+        self._commands, self._demand, self._memory = commands, demand, demand.memory
         # Once false, commands are dropped unanswered, and their client will send them again.
-        self.is_accepting = True
-        resent = dict(rpc.invocation_metadata() or ()).get("tensord-resent", "")
+        self._is_accepting = True
+        resent = headers.get("tensord-resent", "")
         self._resent = int(resent[:20]) if resent.isascii() and resent.isdigit() else 0
-        self._definitions = Definitions()
-        self._upload: _Upload | None = None
+        self._definitions = Definitions(demand.memory)
         self._outbox: collections.deque[Packet] = collections.deque()
-        self._unanswered = 0
+        self._unanswered = self._held_bytes = 0
         self._answered = asyncio.Event()
-        # Whether something is going to write the outbox, so that a new reply needs no task.
-        self._will_write = False
+        # Quick commands are answered as they are taken, and their replies then need no task.
+        self._is_taking = False
+        self._is_writing = False
         self._writer: asyncio.Task[None] | None = None
 
-    async def read_commands(self) -> None:
-        """Until the client ends its side."""
-        await self._rpc.write(b"")
+    async def serve(self, ending: Ending) -> None:
+        """Until the client ends its side or it must end, and all that was taken is answered."""
+        reading = asyncio.ensure_future(self._read())
         try:
-            while isinstance(data := await self._rpc.read(), bytes):
-                # Quick commands are answered at once, and this task then writes their replies.
-                writes, self._will_write = not self._will_write, True
-                try:
-                    await self._receive(data)
-                finally:
-                    if writes:
-                        self._will_write = False
-                if writes and self._outbox:
-                    await self._write()
-                if self._unanswered > MAX_UNANSWERED:
-                    await self.wait_until_unanswered(MAX_UNANSWERED)
+            ends: list[asyncio.Future[Any]] = [reading, ending]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            self._is_accepting = False
+            while self._unanswered:
+                await self._next_answer()
+            if not reading.done():
+                raise ending.result()
+            reading.result()
         finally:
-            # A dead client looks like a clean end, so only a complete upload may count.
-            if self._upload is not None:
-                self._upload.release()
+            reading.cancel()
+            self._demand.withdraw()
 
-    async def wait_until_unanswered(self, most: int) -> None:
-        while self._unanswered > most:
-            if self._outbox and not self._will_write:
-                await self._write()
-                continue
-            self._answered.clear()
-            await self._answered.wait()
+    def charge(self, size: int) -> None:
+        """Counts a message whose commands are waiting."""
+        self._held_bytes += size
+        self._memory.charge(size)
 
-    async def _receive(self, data: bytes) -> None:
-        if (chunk := framing.chunk_in(data)) is not None:
-            return self._add_chunk(chunk)
+    # Commands
+
+    async def _read(self) -> None:
+        await self._wire.write(b"")
+        while (data := await self._wire.read()) is not None:
+            if self._is_accepting:
+                try:
+                    await self._take_all(data)
+                finally:
+                    self._is_taking = False
+                    if self._outbox:
+                        await self._flush()
+
+    async def _take_all(self, data: bytes) -> None:
         message: pb.ExecuteRequest = parse(pb.ExecuteRequest, data)
-        if not self.is_accepting:
-            return None
-        if self._upload is not None or message.chunk:
-            raise InvalidArgumentError("a chunk must travel alone, and before any later command")
+        if message.chunk:
+            raise misplaced_chunk()
         for id_ in message.define:
             self._definitions.define(id_, message.define[id_])
-        deadline = time.monotonic() + TURN_SECONDS
-        for command in message.commands:
-            if self._upload is not None:
-                raise InvalidArgumentError("a command with attachments must end its message")
-            self._accept(command)
-            if time.monotonic() > deadline:
-                await asyncio.sleep(0)
+        deadline, commands = time.monotonic() + TURN_SECONDS, message.commands
+        # A lone command on a quiet stream is the usual case, and too small to matter.
+        is_negligible = len(data) <= SMALL_MESSAGE_BYTES and len(commands) + self._unanswered < 16
+        size = len(data) + _COMMAND_BYTES * min(len(commands), MAX_UNANSWERED)
+        charge = None if is_negligible else Charge(self, size)
+        for number, command in enumerate(commands, 1):
+            if self._unanswered and (self._is_ahead or time.monotonic() > deadline):
+                await self._pause()
                 deadline = time.monotonic() + TURN_SECONDS
+            if not command.attachments:
+                self._take(command, self._context(command, charge))
+            elif number < len(commands):
+                raise InvalidArgumentError("a command with attachments must end its message")
+            else:
+                await self._take_upload(command)
         for id_ in message.forget:
             self._definitions.forget(id_)
-        return None
 
-    def _accept(self, command: pb.Command) -> None:
-        if not self.is_accepting:
-            return None
-        definition: Definition | Error | None = None
-        try:
-            if command.HasField("call"):
-                definition = self._definitions.get(command.call.program)
-            if command.attachments:
-                self._upload = _Upload(command, definition, self._memory)
-                return self._add_chunk(None)
-        except Error as error:
-            definition = error  # Its chunks will be dropped, as no upload is waiting.
-        self._unanswered += 1
-        context = Context(self._span(command), self._client, Attachments())
-        context.is_resent = command.sequence <= self._resent
-        return self._commands.submit(command, context, definition, self._deliver)
-
-    def _span(self, command: pb.Command) -> Span:
-        return Span(
-            "execute", command.WhichOneof("action") or "none", self._caller, command.sequence
+    @property
+    def _is_ahead(self) -> bool:
+        return (
+            self._unanswered >= MAX_UNANSWERED
+            or self._held_bytes > MAX_HELD_BYTES
+            or self._memory.is_overdrawn
         )
 
-    def _add_chunk(self, chunk: memoryview | None) -> None:
-        if (upload := self._upload) is None or not self.is_accepting:
+    async def _pause(self) -> None:
+        """Sends what is ready, lets others have a turn, and waits until there is room."""
+        await self._flush()
+        await asyncio.sleep(0)
+        while self._unanswered and self._is_ahead:
+            await self._next_answer()
+
+    async def _take_upload(self, command: pb.Command) -> None:
+        await self._flush()
+        context = self._context(command, None)
+        size = sum(command.attachments) + _ARRAY_BYTES * len(command.attachments)
+        try:
+            self._memory.check(size, "the upload")
+        except Error as error:
+            return self._take(command, context, error.with_traceback(None))
+        context.charge = Charge(self._memory, size)
+        context.received = [*map(framing.allocate, command.attachments)]
+        if await self._wire.fill(context.received):
+            self._take(command, context)
+        return None
+
+    def _context(self, command: pb.Command, charge: Charge | None) -> Context:
+        action, sequence = command.WhichOneof("action") or "none", command.sequence
+        span = Span("execute", action, self._caller, sequence)
+        return Context(
+            span, self._demand, charge, self._client, Attachments(), sequence <= self._resent
+        )
+
+    def _take(self, command: pb.Command, context: Context, refusal: Error | None = None) -> None:
+        if not self._is_accepting:
             return
-        if chunk is not None:
-            upload.assembler.add(chunk)
-        if not upload.assembler.is_complete:
-            return
-        self._upload = None
+        definition: Definition | Error | None = refusal
+        if refusal is None and context.span.action == "call":
+            definition = self._definitions.get(command.call.program)
+        self._is_taking = True
         self._unanswered += 1
-        received = upload.assembler.arrays
-        span = self._span(upload.command)
-        context = Context(span, self._client, Attachments(), received, upload.release)
-        context.is_resent = upload.command.sequence <= self._resent
+        self._commands.submit(command, context, definition, self._deliver)
 
-        def deliver(packet: Packet) -> None:
-            upload.release()
-            self._deliver(packet)
-
-        self._commands.submit(upload.command, context, upload.definition, deliver)
+    # Replies
 
     def _deliver(self, packet: Packet) -> None:
         self._outbox.append(packet)
-        if not self._will_write:
-            self._will_write = True
+        self._held_bytes += len(packet.message)
+        if not (self._is_taking or self._is_writing):
+            self._is_writing = True
             self._writer = asyncio.create_task(self._write())
 
+    async def _flush(self) -> None:
+        """Call it before any wait, since until then nobody else will write."""
+        self._is_taking = False
+        if self._outbox and not self._is_writing:
+            await self._write()
+
     async def _write(self) -> None:
-        """Empties the outbox. Messages cost more than bytes, so what waits goes as one."""
-        self._will_write = True
+        self._is_writing = True
         try:
             while self._outbox:
-                count, message, last = self._next_message()
-                try:
-                    await self._rpc.write(message)
-                    for array in last.attachments:
-                        for chunk in framing.chunks(array):
-                            await self._rpc.write(chunk)
-                except (grpc.aio.BaseError, asyncio.InvalidStateError):
-                    pass  # The client is gone. Its sessions keep the replies for when it resends.
-                finally:
-                    self._unanswered -= count
-                    self._answered.set()
+                await self._write_some()
         finally:
-            self._will_write = False
+            self._is_writing = False
 
-    def _next_message(self) -> tuple[int, bytes, Packet]:
+    async def _write_some(self) -> None:
+        """Messages cost more than bytes, so the replies that are waiting go as one."""
         outbox = self._outbox
         last = outbox.popleft()
         messages, size = [last.message], len(last.message)
@@ -189,4 +191,13 @@ class Stream:
             last = outbox.popleft()
             messages.append(last.message)
             size += len(last.message)
-        return len(messages), b"".join(messages), last
+        try:
+            await self._wire.write(b"".join(messages), last.attachments)
+        finally:
+            self._unanswered -= len(messages)
+            self._held_bytes -= size
+            self._answered.set()
+
+    async def _next_answer(self) -> None:
+        self._answered.clear()
+        await self._answered.wait()

@@ -34,7 +34,7 @@ class Gate:
         self, interface: str, action: str, answer: Callable[[Rpc, Span, bytes], Awaitable[bytes]]
     ) -> Handler:
         async def handle(data: bytes, rpc: Rpc) -> bytes:
-            span, headers = Span(interface, action, _STRANGER), _headers(rpc)
+            span, headers = Span(interface, action, _STRANGER), headers_of(rpc)
             try:
                 self._admit(span, headers.get("authorization", ""), _request_id(headers))
                 return await answer(rpc, span, data)
@@ -55,7 +55,7 @@ class Gate:
         """`serve` makes a span for each request. The stream's own counts only if it fails."""
 
         async def handle(_: object, rpc: Rpc) -> object:
-            span, headers = Span(interface, "stream", _STRANGER), _headers(rpc)
+            span, headers = Span(interface, "stream", _STRANGER), headers_of(rpc)
             authorization = headers.get("authorization", "")
             # Only a part of the client's name, since the whole gives access to its handles.
             client = headers.get("tensord-client", "")[:8]
@@ -110,7 +110,7 @@ class Gate:
             span.caller = caller._replace(request_id=request_id) if request_id else caller
 
 
-def _headers(rpc: Rpc) -> Mapping[str, str]:
+def headers_of(rpc: Rpc) -> Mapping[str, str]:
     metadata: Any = rpc.invocation_metadata()
     return dict(metadata or ())
 

@@ -28,7 +28,7 @@ class ModelActions:
         """Call it as a command arrives."""
         if action in ("call_model", "reset_model") or (action == "run" and request.model):
             model = self._library.find(context.tenant, request.model)
-            context.model = model.bind(session, resets=action == "reset_model")
+            context.model = model.bind(session, context.demand, resets=action == "reset_model")
 
     # The server
 
@@ -90,7 +90,7 @@ class ModelActions:
             if session is not None and operand.HasField("variable"):
                 value = session.read(parse_name(operand.variable)).share()
             else:
-                value = context.decode(operand.value, self._engine.memory)
+                value = context.decode(operand.value)
             if not isinstance(value.type, TensorType):
                 raise InvalidArgumentError(f"input {name!r:.60} must be a tensor, not {value.type}")
             inputs[name] = value.tensors[0]
@@ -106,7 +106,7 @@ class ModelActions:
     async def call_model(
         self, context: Context, session: Session | None, request: pb.ModelCall
     ) -> pb.ModelResults:
-        visitor, memory = context.visitor, self._engine.memory
+        visitor, memory = context.visitor, context.demand.memory
         inputs = {}
         for entry in request.inputs:
             if visitor is not None and entry.handle:

@@ -15,10 +15,11 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError
 from tensord.wire.framing import MAX_MESSAGE_BYTES
+from tensord_server.engine.budget import Budget
 from tensord_server.engine.cache import CompileCache
+from tensord_server.engine.demand import Backlog
 from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.engine import Engine
-from tensord_server.engine.memory import Memory
 from tensord_server.rpc.auth import Tokens
 from tensord_server.rpc.gate import Gate
 from tensord_server.rpc.inference.reflection import pool_with
@@ -55,7 +56,12 @@ class Settings:
     # By name, a path or an hf:// reference.
     model: dict[str, str]
     max_memory: int
+    max_tenant_memory: int | None
     max_sessions: int
+    max_tenant_sessions: int | None
+    max_queued: int
+    max_step_work: float
+    max_compile_seconds: float
     cache_entries: int
     cpus: int
     token_file: Path | None
@@ -94,15 +100,22 @@ async def serving(settings: Settings) -> AsyncIterator[Addresses]:
     lock = _lock(settings.data)
     store = Store(settings.data / "store.db")
     disk = DiskCache(settings.data / "compiled")
-    cache = CompileCache(settings.cache_entries, disk, threads=max(settings.cpus, 2))
+    cache = CompileCache(
+        settings.cache_entries, settings.max_compile_seconds, disk, threads=max(settings.cpus, 2)
+    )
+    budget = Budget(settings.max_memory, settings.max_tenant_memory)
     # More threads than cores, so that a few long steps don't make all short ones wait.
-    engine = Engine(Memory(settings.max_memory), cache, threads=settings.cpus + 4)
-    registry = Registry(settings.max_sessions, Durability(store, engine))
+    engine = Engine(
+        budget, Backlog(settings.max_queued), cache, settings.cpus + 4, settings.max_step_work
+    )
+    registry = Registry(
+        settings.max_sessions, settings.max_tenant_sessions, Durability(store, engine)
+    )
     library = Library(registry, engine, settings.models, settings.model, settings.cpus)
     await library.load_all()
     runtime = Runtime(registry, engine, library, gate)
     runtime.add_to(server)
-    inference = Inference(registry, library, engine.memory, gate)
+    inference = Inference(registry, library, engine, gate)
     inference.add_to(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -1,27 +1,33 @@
 """The unary calls of the Runtime service, each a thin way to one action."""
 
 import asyncio
-import functools
+import contextlib
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from tensord.ir.errors import InvalidArgumentError
 from tensord.v1 import runtime_pb2 as pb
+from tensord_server.engine.demand import Demand
+from tensord_server.engine.engine import Engine
 from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
 from tensord_server.rpc.context import Context
 from tensord_server.rpc.gate import Gate, Handler, Rpc
 from tensord_server.rpc.span import Span
 from tensord_server.sessions.registry import Registry
 
+T = TypeVar("T")
+
 SERVICE = pb.DESCRIPTOR.services_by_name["Runtime"]
+# Even under overload, since they free something or show what is going on.
+_NEVER_REFUSED = (*NEED_NO_VARIABLES, "list_sessions", "list_cache", "list_models", "get_stats")
 
 
 class UnaryCalls:
-    def __init__(self, actions: Actions, registry: Registry, gate: Gate) -> None:
-        self._actions, self._registry, self._gate = actions, registry, gate
+    def __init__(self, actions: Actions, registry: Registry, engine: Engine, gate: Gate) -> None:
+        self._actions, self._registry, self._engine, self._gate = actions, registry, engine, gate
 
     def handlers(self) -> dict[str, Handler]:
         unary = [method for method in SERVICE.methods if not method.client_streaming]
@@ -30,23 +36,42 @@ class UnaryCalls:
     def _handler(self, method: MethodDescriptor) -> Handler:
         action = re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower()
         request_type = getattr(pb, method.input_type.name)
+        is_counted = action not in _NEVER_REFUSED
 
         async def answer(rpc: Rpc, span: Span, data: bytes) -> bytes:
-            response = await self._perform(action, Context(span), parse(request_type, data))
-            return response.SerializeToString()
+            demand = self._engine.demand(span.caller.tenant, rpc.time_remaining())
+            context = Context(span, demand, demand.hold(len(data)))
+            with demand if is_counted else contextlib.nullcontext():
+                future = self._start(action, context, parse(request_type, data))
+                return (await outcome_of(future, demand)).SerializeToString()
 
         return self._gate.unary("unary", action, answer)
 
-    def _perform(self, action: str, context: Context, request: Any) -> asyncio.Future[Message]:
-        """Shielded, since the command must go on if its caller goes away."""
+    def _start(self, action: str, context: Context, request: Any) -> asyncio.Future[Message]:
         if server_action := self._actions.for_server(action, getattr(request, "session", "")):
-            return asyncio.shield(server_action(context, request))
+            context.charge = None
+            return asyncio.ensure_future(server_action(context, request))
         session = self._registry.find(context.tenant, request.session)
         self._actions.bind_model(action, context, session, request)
-        work = functools.partial(getattr(self._actions, action), context, session, request)
+
+        async def work() -> Any:
+            context.demand.check()
+            context.charge = None
+            return await getattr(self._actions, action)(context, session, request)
+
         needs_variables = action not in NEED_NO_VARIABLES
-        future = self._registry.in_turn(session, work, needs_variables=needs_variables)
-        return future if future.done() else asyncio.shield(future)
+        return self._registry.in_turn(session, work, needs_variables=needs_variables)
+
+
+async def outcome_of(future: asyncio.Future[T], demand: Demand) -> T:
+    """Waits for a unary call's work. Cancelling it drops the work, unless that has started."""
+    try:
+        return future.result() if future.done() else await asyncio.shield(future)
+    except asyncio.CancelledError:
+        demand.withdraw()
+        # The call stays in the backlog for as long as it stays in a queue.
+        await asyncio.gather(asyncio.shield(future), return_exceptions=True)
+        raise
 
 
 def parse(message_type: Any, data: bytes) -> Any:

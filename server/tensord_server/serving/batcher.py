@@ -14,6 +14,7 @@ import numpy as np
 
 from tensord.ir.constant import to_bytes
 from tensord.ir.dtypes import HostArray
+from tensord_server.engine.demand import Demand, DroppedError
 from tensord_server.engine.engine import QUICK_SECONDS, Engine
 from tensord_server.models.network import Arrays, Network
 
@@ -30,6 +31,7 @@ _Outcome: TypeAlias = dict[str, HostArray] | Exception
 class _Call(NamedTuple):
     inputs: Arrays
     nbytes: int
+    demand: Demand
     future: asyncio.Future[dict[str, HostArray]]
 
 
@@ -46,7 +48,9 @@ class Batcher:
         # How long the last run took, the bytes of its inputs, and its settings.
         self._last: tuple[float, int, list[bytes]] = (QUICK_SECONDS, 1, [])
 
-    async def run(self, inputs: Arrays, network: Network | None = None) -> dict[str, HostArray]:
+    async def run(
+        self, inputs: Arrays, demand: Demand, network: Network | None = None
+    ) -> dict[str, HostArray]:
         """`network` is a session's own instance, if it has one."""
         nbytes = sum([array.nbytes for array in inputs.values()])
         if network is None and self._axes:
@@ -59,13 +63,17 @@ class Batcher:
                 if self._was_alone and self._is_quick(inputs, nbytes):
                     return self._timed(self._network, inputs, nbytes)
             if (key := self._key(inputs)) is not None:
-                call = _Call(inputs, nbytes, loop.create_future())
-                self._waiting.setdefault(key, []).append(call)
+                call = _Call(inputs, nbytes, demand, loop.create_future())
+                # Groups take turns, so a tenant's few calls don't wait behind another's many.
+                self._waiting.setdefault((demand.tenant, key), []).append(call)
                 return await call.future
         work = network or self._network
         if self._is_quick(inputs, nbytes):
             return self._timed(work, inputs, nbytes)
-        return await self._engine.in_thread(self._timed, work, inputs, nbytes)
+        async with self._engine.turn(demand, self._last[0]):
+            return await self._engine.in_thread(
+                self._timed, work, inputs, nbytes, tenant=demand.tenant
+            )
 
     def _key(self, inputs: Arrays) -> Hashable:
         """Equal for calls that can share a run. None for one that can share with no other."""
@@ -107,11 +115,13 @@ class Batcher:
         return outputs
 
     def _start(self) -> None:
-        if not self._waiting:
+        group: list[_Call] = []
+        while self._waiting and not group:
+            key = next(iter(self._waiting))
+            group = [call for call in self._waiting.pop(key) if _is_wanted(call)]
+        if not group:
             self._is_busy = False
             return
-        key = next(iter(self._waiting))
-        group = self._waiting.pop(key)
         sizes = itertools.accumulate(call.nbytes for call in group[:MAX_BATCH_CALLS])
         count = max(sum(size <= MAX_BATCH_BYTES for size in sizes), 1)
         calls, self._was_alone = group[:count], count == 1
@@ -168,3 +178,11 @@ class Batcher:
                 # A copy, so that one session's state doesn't keep the whole batch alive.
                 result[name] = array[(*before, slice(start, stop))].copy()
         return results
+
+
+def _is_wanted(call: _Call) -> bool:
+    try:
+        call.demand.check()
+    except DroppedError as error:
+        call.future.set_exception(error)
+    return not call.future.done()

@@ -5,6 +5,7 @@ from collections import Counter
 from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import FailedPreconditionError
 from tensord.ir.types import TensorType
+from tensord_server.engine.budget import Memory
 from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Buffer
 from tensord_server.models.files import Loaded
@@ -26,11 +27,10 @@ class FileModel(Model):
         self.inputs = {n: port for n, port in self._all_inputs.items() if n not in self.state}
         kept = {state.output for state in loaded.state}
         self.outputs = {port.name: port for port in network.outputs if port.name not in kept}
-        self._memory = engine.memory
         self._batcher = Batcher(network, loaded.batch_axes, engine, counters)
 
     async def run(self, call: ModelCall, inputs: Tensors, mode: str, vet: Vet | None) -> Tensors:
-        session = call.session
+        session, memory = call.session, call.demand.memory
         # A caller without a session may carry the state itself, as the file has it.
         if session is None and (self.hidden_state or not self.state.keys() <= inputs.keys()):
             raise self._needs_session()
@@ -44,9 +44,9 @@ class FileModel(Model):
             if self.hidden_state:
                 instance = self._instance(session)
 
-        results = await self._batcher.run(arrays, instance)
-        self._memory.check(sum([x.nbytes for x in results.values()]), "the model's result")
-        tensors = {name: self._buffer(array) for name, array in results.items()}
+        results = await self._batcher.run(arrays, call.demand, instance)
+        memory.check(sum([x.nbytes for x in results.values()]), "the model's result")
+        tensors = {name: _buffer(array, memory) for name, array in results.items()}
         outputs = tensors if session is None else {name: tensors[name] for name in self.outputs}
         if vet is not None:
             vet(tensor.type for tensor in outputs.values())
@@ -57,14 +57,11 @@ class FileModel(Model):
 
     async def reset(self, call: ModelCall) -> None:
         assert call.session is not None
-        session = call.session
-        initial = {v: self._buffer(state.initial.copy()) for v, state in self._states.items()}
+        session, memory = call.session, call.demand.memory
+        initial = {v: _buffer(state.initial.copy(), memory) for v, state in self._states.items()}
         present = [variable for variable in initial if variable in session.variables]
         session.write({variable: Value(x.type, (x,)) for variable, x in initial.items()}, present)
         session.instances.pop(self.name, None)
-
-    def _buffer(self, array: HostArray) -> Buffer:
-        return Buffer.of(TensorType(array.dtype, array.shape), array, self._memory)
 
     def _fed(self, variable: str, value: Value) -> HostArray:
         port = self.state[self._states[variable].input]
@@ -84,3 +81,7 @@ class FileModel(Model):
         if self.name not in session.instances:
             session.instances[self.name] = self._network.instance()
         return session.instances[self.name]
+
+
+def _buffer(array: HostArray, memory: Memory) -> Buffer:
+    return Buffer.of(TensorType(array.dtype, array.shape), array, memory)

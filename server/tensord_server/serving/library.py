@@ -165,7 +165,7 @@ class Library:
             raise FailedPreconditionError(
                 f"the operator serves a model {name!r}; choose another name"
             )
-        function = await self._engine.in_thread(self._function, tenant, request)
+        function = await self._engine.in_thread(self._function, tenant, request, tenant=tenant)
         async with self._changing:
             if request.parent:
                 parent = self._registry.find(tenant, request.parent)

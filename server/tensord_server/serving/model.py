@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from tensord.ir.errors import InvalidArgumentError
 from tensord.ir.ports import Port
 from tensord.ir.types import Name, TensorType
+from tensord_server.engine.demand import Demand
 from tensord_server.engine.memory import Buffer
 from tensord_server.sessions.session import Session
 from tensord_server.sessions.state import Value
@@ -22,6 +23,7 @@ class ModelCall(NamedTuple):
 
     model: "Model"
     session: Session | None
+    demand: Demand
     # The variables of the model's parent session, if the call may need them.
     parent: asyncio.Future[dict[Name, Value]] | None = None
 
@@ -47,9 +49,9 @@ class Model(ABC):
     def is_stateful(self) -> bool:
         return bool(self.state or self.hidden_state)
 
-    def bind(self, session: Session | None, *, resets: bool = False) -> ModelCall:
+    def bind(self, session: Session | None, demand: Demand, *, resets: bool = False) -> ModelCall:
         """Call it before queueing the job that will use the result."""
-        return ModelCall(self, session)
+        return ModelCall(self, session, demand)
 
     @abstractmethod
     async def run(

@@ -5,6 +5,7 @@ from tensord.ir.graph import Program
 from tensord.ir.ports import Port
 from tensord.ir.types import Name, TensorType, named_leaves, spell
 from tensord.remote.model import PUBLISHED
+from tensord_server.engine.demand import Demand
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.serving.model import Model, ModelCall, Tensors, Vet
 from tensord_server.sessions.registry import Registry
@@ -44,15 +45,15 @@ class PublishedFunction(Model):
     def is_stateful(self) -> bool:
         return bool(self._program.writes or self._program.deletes)
 
-    def bind(self, session: Session | None, *, resets: bool = False) -> ModelCall:
+    def bind(self, session: Session | None, demand: Demand, *, resets: bool = False) -> ModelCall:
         is_ready = session is not None and self._program.reads.keys() <= session.types.keys()
         if not self.parent or (is_ready and not resets):
-            return ModelCall(self, session)
+            return ModelCall(self, session, demand)
         if (parent := self._registry.lookup(self._runnable.tenant, self.parent)) is None:
             # A durable session that isn't loaded yet may turn out to have all that it needs.
-            return ModelCall(self, session)
+            return ModelCall(self, session, demand)
         # Queue at the parent now rather than from the job, which could deadlock: see `Call`.
-        return ModelCall(self, session, self._registry.snapshot(parent))
+        return ModelCall(self, session, demand, self._registry.snapshot(parent))
 
     async def run(self, call: ModelCall, inputs: Tensors, mode: str, vet: Vet | None) -> Tensors:
         if call.session is None and self.is_stateful:
@@ -67,7 +68,9 @@ class PublishedFunction(Model):
             variables = await self._from_parent(call)
             inherited = {n: value for n, value in variables.items() if n not in session.types}
         arguments = [inputs[name] for name in self.inputs]
-        results = await session.run_with(inherited, self._engine, self._runnable, arguments, mode)
+        results = await session.run_with(
+            inherited, self._engine, self._runnable, arguments, mode, call.demand
+        )
         return dict(zip(self.outputs, results, strict=True))
 
     async def reset(self, call: ModelCall) -> None:

@@ -42,7 +42,7 @@ class Durability:
         await self.settle(session)
         self.unload(session)
         try:
-            loaded = await self._loader.load(session.id)
+            loaded = await self._loader.load(session.id, self._engine.memory.of(session.tenant))
         except DataLossError as error:
             raise DataLossError(f"{session} is damaged: {error}; it can only be deleted") from None
         session.reset(loaded.variables, loaded.journal)
@@ -85,7 +85,7 @@ class Durability:
         session.reset({}, None)
         self._resident.discard(session)
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int, tenant: str | None) -> None:
         if threading.get_ident() != self._loop_thread:
             return
         memory = self._engine.memory
@@ -93,7 +93,11 @@ class Durability:
         for session in sorted(self._resident, key=lambda session: session.last_used):
             if memory.used <= target:
                 break
-            if session.queue.is_idle and _unlanded(session) is None:
+            if (
+                tenant in (None, session.tenant)
+                and session.queue.is_idle
+                and _unlanded(session) is None
+            ):
                 self.unload(session)
 
 

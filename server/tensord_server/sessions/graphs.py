@@ -64,7 +64,7 @@ class Lowerings:
             program, types = lower(nodes, outputs, kinds, session.types, evaluate)
             return Lowered(Runnable(program, session.tenant), types)
 
-        lowered = await self._engine.in_thread(build)
+        lowered = await self._engine.in_thread(build, tenant=session.tenant)
         if is_reusable and lowered.runnable.program.weight + len(key[1]) // 512 < _MAX_WEIGHT // 8:
             self._cache[key] = lowered
         return lowered

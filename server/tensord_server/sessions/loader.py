@@ -12,6 +12,7 @@ from tensord.ir.errors import DataLossError
 from tensord.ir.types import Name, TensorType, Type, leaves, parse_name
 from tensord.wire.framing import Packet
 from tensord.wire.values import decode_type
+from tensord_server.engine.budget import Memory
 from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Buffer, Storage
 from tensord_server.sessions.journal import Journal, Stored
@@ -38,7 +39,7 @@ class Loader:
     def new_journal(self, session: str) -> Journal:
         return Journal(session, self._store, self._resident)
 
-    async def load(self, session: str) -> Loaded:
+    async def load(self, session: str, memory: Memory) -> Loaded:
         log = await self._engine.in_thread(self._store.reader.log, session)
         loaded = Loaded(journal := self.new_journal(session))
         journal.version, journal.full_bytes = log[-1].version, len(log[0].data)
@@ -47,34 +48,35 @@ class Loader:
         for name, (type_, tensors) in writes.items():
             stored = [Stored(t.content, t.patch_bytes) if t.content else None for t in tensors]
             buffers = [
-                await self._content(name, leaf, place) if place else self._inline(leaf, tensor.data)
+                await self._content(name, leaf, place, memory)
+                if place
+                else _inline(leaf, tensor.data, memory)
                 for leaf, tensor, place in zip(leaves(type_), tensors, stored, strict=True)
             ]
             loaded.variables[name] = Value(type_, buffers)
             journal.track(name, loaded.variables[name], stored)
         return loaded
 
-    def _inline(self, type_: TensorType, data: bytes) -> Buffer:
-        self._engine.memory.check(len(data), "loading the session")
-        return Buffer.of(type_, from_bytes(type_, data), self._engine.memory)
-
-    async def _content(self, name: Name, type_: TensorType, stored: Stored) -> Buffer:
+    async def _content(
+        self, name: Name, type_: TensorType, stored: Stored, memory: Memory
+    ) -> Buffer:
         storage = self._resident.get(stored.content)
         if storage is not None and storage.stored_as == stored:
             return Buffer(type_, storage)
         if (reading := self._reading.get(stored.content)) is None:
-            reading = self._reading[stored.content] = asyncio.create_task(self._read(type_, stored))
+            reading = self._reading[stored.content] = asyncio.create_task(
+                self._read(type_, stored, memory)
+            )
         try:
             return (await reading).share()
         except DataLossError as error:
             # The other variables stay usable, and this one can be assigned or deleted.
             reason = f"the stored value of variable {name!r} is damaged: {error}"
-            damaged = Storage(reason, type_.nbytes, self._engine.memory)
+            damaged = Storage(reason, type_.nbytes, memory)
             damaged.stored_as = stored
             return Buffer(type_, damaged)
 
-    async def _read(self, type_: TensorType, stored: Stored) -> Buffer:
-        memory = self._engine.memory
+    async def _read(self, type_: TensorType, stored: Stored, memory: Memory) -> Buffer:
         try:
             memory.reserve(type_.nbytes, "loading the session")
             try:
@@ -93,6 +95,11 @@ class Loader:
         for patch in parts:
             patches.apply(array, patch)
         return array
+
+
+def _inline(type_: TensorType, data: bytes, memory: Memory) -> Buffer:
+    memory.check(len(data), "loading the session")
+    return Buffer.of(type_, from_bytes(type_, data), memory)
 
 
 def _replay(

@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -39,8 +40,12 @@ def check_mode(mode: str) -> str:
 
 
 class Registry:
-    def __init__(self, max_sessions: int, durability: Durability) -> None:
+    def __init__(
+        self, max_sessions: int, max_tenant_sessions: int | None, durability: Durability
+    ) -> None:
         self._max_sessions, self.durability = max_sessions, durability
+        self._max_tenant_sessions = max_tenant_sessions or max_sessions
+        self.counts: Counter[str] = Counter()
         self.clients = Clients(on_absent=self._restart_ttl)
         self._by_id: dict[tuple[str, str], Session] = {}
         self._by_name: dict[tuple[str, str], Session] = {}
@@ -155,6 +160,11 @@ class Registry:
             raise ResourceExhaustedError(
                 f"the server is at its limit of {self._max_sessions} sessions; close or delete one"
             )
+        if self.counts[description.tenant] >= self._max_tenant_sessions:
+            raise ResourceExhaustedError(
+                f"the tenant is at its limit of {self._max_tenant_sessions} sessions; "
+                "close or delete one"
+            )
         self._add(session := Session(description))
         return session
 
@@ -205,6 +215,7 @@ class Registry:
 
     def _add(self, session: Session) -> None:
         self._by_id[session.tenant, session.id] = session
+        self.counts[session.tenant] += 1
         if session.name:
             self._by_name[session.tenant, session.name] = session
         self._watch(session)
@@ -212,6 +223,7 @@ class Registry:
     def _remove(self, session: Session, how: str) -> None:
         session.fate = f"{session} {how}, and its variables were freed"
         del self._by_id[session.tenant, session.id]
+        self.counts[session.tenant] -= 1
         self._by_name.pop((session.tenant, session.name), None)
         for reference in filter(None, (session.id, session.name)):
             self._fates[session.tenant, reference] = session.fate

@@ -11,11 +11,13 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeAlias
 
+from tensord_server.telemetry.metrics import SESSION_QUEUE
+
 # It may await only asyncio futures, and must handle its own errors.
 Job: TypeAlias = Coroutine[Any, Any, None]
 
 # How long a run of quick jobs may keep the event loop to itself.
-TURN_SECONDS = 0.005
+TURN_SECONDS = 0.002
 
 
 class SerialQueue:
@@ -25,13 +27,16 @@ class SerialQueue:
         # The first is running. None while idle, since a deque is large and sessions are many.
         self._jobs: collections.deque[Job] | None = None
 
+    def __len__(self) -> int:
+        return len(self._jobs or ())
+
     @property
     def is_idle(self) -> bool:
         return self._jobs is None
 
     def submit(self, job: Job) -> None:
         if self._jobs is not None:
-            self._jobs.append(job)
+            self._jobs.append(_after_waiting(job, SESSION_QUEUE.enter()))
             return
         self._jobs = collections.deque((job,))
         self._advance()
@@ -52,3 +57,8 @@ class SerialQueue:
                 asyncio.get_running_loop().call_soon(self._advance)
                 return
         self._jobs = None
+
+
+async def _after_waiting(job: Job, entered: float) -> None:
+    SESSION_QUEUE.leave(entered)
+    await job

@@ -9,6 +9,7 @@ from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError, Sta
 from tensord.ir.graph import Program
 from tensord.ir.types import Name, Type, check_assignable
 from tensord.tracing.scope import uninitialized
+from tensord_server.engine.demand import Demand
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.engine.memory import Buffer
 from tensord_server.models.network import Network
@@ -84,7 +85,12 @@ class Session:
             self.change = Change(values, deletes, {})
 
     async def run(
-        self, engine: Engine, runnable: Runnable, arguments: Sequence[Buffer], mode: str
+        self,
+        engine: Engine,
+        runnable: Runnable,
+        arguments: Sequence[Buffer],
+        mode: str,
+        demand: Demand,
     ) -> list[Buffer]:
         """Runs a program as a transaction, and returns its results."""
         program = runnable.program
@@ -94,7 +100,9 @@ class Session:
             self._check_write(program.writes, program.deletes)
         inputs = self.inputs_of(program, arguments)
         try:
-            outputs = await engine.run(runnable, inputs, mode or self.compile, self.counters)
+            outputs = await engine.run(
+                runnable, inputs, mode or self.compile, self.counters, demand
+            )
         except Exception:
             if self.journal is not None and self.is_resident:
                 for name in program.writes.keys() & program.reads.keys():
@@ -121,11 +129,12 @@ class Session:
         runnable: Runnable,
         arguments: Sequence[Buffer],
         mode: str,
+        demand: Demand,
     ) -> list[Buffer]:
         """Adds variables that are unset, and runs a program, as one transaction."""
         self._apply(added, ())
         try:
-            results = await self.run(engine, runnable, arguments, mode)
+            results = await self.run(engine, runnable, arguments, mode, demand)
         except Exception:
             self._apply({}, list(added))
             raise

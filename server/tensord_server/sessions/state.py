@@ -7,8 +7,11 @@ from typing import NamedTuple
 from tensord.ir.errors import NotFoundError
 from tensord.ir.types import Name, TensorType, Type, leaves
 from tensord.wire.framing import Packet
+from tensord_server.engine.budget import Charge, Memory
 from tensord_server.engine.memory import Buffer
 from tensord_server.store.patches import Selection
+
+_SMALL_REPLIES, _SMALL_REPLY_BYTES = 64, 1024
 
 
 @dataclass(slots=True)
@@ -63,6 +66,17 @@ class Visitor:
                 "its variable was deleted before it was read, or the server restarted"
             )
         return self.handles[id_]
+
+    def record(self, sequence: int, reply: Packet, memory: Memory) -> Packet:
+        """Keeps a reply until it is acknowledged. Send the one returned, which carries its cost."""
+        size = len(reply.message)
+        # Small ones are counted in bulk, which spares most steps the time.
+        if len(self.replies) % _SMALL_REPLIES == _SMALL_REPLIES - 1:
+            size += _SMALL_REPLIES * _SMALL_REPLY_BYTES
+        if size > _SMALL_REPLY_BYTES:
+            reply = Packet(reply.message, reply.attachments, (reply.keeps, Charge(memory, size)))
+        self.sequence, self.replies[sequence] = sequence, reply
+        return reply
 
     def acknowledge(self, sequence: int) -> None:
         """Drops the replies to commands below this one."""

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from tensord.ir.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensord.ir.types import spell
+from tensord_server.engine.demand import Demand
 from tensord_server.rpc.inference.parameters import Step
-from tensord_server.serving.model import Model, Tensors, Vet
+from tensord_server.serving.model import Model, ModelCall, Tensors, Vet
 from tensord_server.sessions.registry import SCRATCH_TTL_SECONDS, Registry
 from tensord_server.sessions.session import MAX_NAME_LENGTH, Session
 from tensord_server.store.changes import Description
@@ -37,14 +38,14 @@ class Sequences:
 
     async def run(
         self,
-        tenant: str,
+        demand: Demand,
         model_name: str,
         step: Step,
         prepare: Callable[[], tuple[Model, Tensors]],
         vet: Vet,
     ) -> Tensors:
         """Runs a step after those that came before it. If `prepare` raises, that waits too."""
-        key = tenant, session_id(model_name, step.sequence)
+        key = demand.tenant, session_id(model_name, step.sequence)
         previous = self._latest.get(key)
         finished = self._latest[key] = asyncio.get_running_loop().create_future()
         try:
@@ -53,9 +54,10 @@ class Sequences:
             # Even if the start then fails, or the steps behind it would go on from the old state.
             if step.starts and (old := self._registry.lookup(*key)) is not None:
                 await self._discard(old, "was started again")
+            demand.check()
             model, inputs = prepare()
             session = self._start(*key) if step.starts else self._find(*key, model, step)
-            return await self._advance(session, model, inputs, step, vet)
+            return await self._advance(session, model.bind(session, demand), inputs, step, vet)
         finally:
             finished.set_result(None)
             if self._latest[key] is finished:
@@ -75,10 +77,8 @@ class Sequences:
             ) from None
 
     async def _advance(
-        self, session: Session, model: Model, inputs: Tensors, step: Step, vet: Vet
+        self, session: Session, call: ModelCall, inputs: Tensors, step: Step, vet: Vet
     ) -> Tensors:
-        call = model.bind(session)
-
         async def work() -> Tensors:
             try:
                 outputs = await call.run(inputs, vet=vet)

@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
 from tensord.ir.errors import Error, FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensord_server.engine.memory import Memory
+from tensord_server.engine.engine import Engine
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.gate import Ending, Gate, Handler, Rpc
 from tensord_server.rpc.inference import descriptions
@@ -17,7 +17,7 @@ from tensord_server.rpc.inference.calls import Answer, Calls
 from tensord_server.rpc.inference.stream import Stream
 from tensord_server.rpc.inference.v1 import inference_pb2 as pb
 from tensord_server.rpc.span import Span
-from tensord_server.rpc.unary import parse
+from tensord_server.rpc.unary import outcome_of, parse
 from tensord_server.serving.library import Library
 from tensord_server.sessions.registry import Registry
 
@@ -32,9 +32,9 @@ _NEED_NO_TOKEN = ("ServerLive", "ServerReady")
 class Inference:
     """Each unary call goes to the method of its name."""
 
-    def __init__(self, registry: Registry, library: Library, memory: Memory, gate: Gate) -> None:
-        self._library, self._gate = library, gate
-        self._calls = Calls(registry, library, memory)
+    def __init__(self, registry: Registry, library: Library, engine: Engine, gate: Gate) -> None:
+        self._library, self._engine, self._gate = library, engine, gate
+        self._calls = Calls(registry, library)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {m.name: self._handler(m) for m in SERVICE.methods if not m.client_streaming}
@@ -55,10 +55,12 @@ class Inference:
 
         if method.name in _NEED_NO_TOKEN:
             return grpc.unary_unary_rpc_method_handler(answer_anyone)
-        return self._gate.unary("inference", name.lstrip("_"), answer)
+        return self._gate.unary(
+            "inference", name.lstrip("_"), perform if name == "_model_infer" else answer
+        )
 
     async def _stream(self, rpc: Rpc, caller: Caller, ending: Ending) -> None:
-        await Stream(rpc, caller, self._calls).serve(ending)
+        await Stream(rpc, caller, self._engine.demand(caller.tenant), self._calls).serve(ending)
 
     # The server
 
@@ -95,21 +97,15 @@ class Inference:
         model = descriptions.find(self._library, span.caller.tenant, request.name, request.version)
         return pb.ModelConfigResponse(config=descriptions.config(model))
 
-    async def _model_infer(
-        self, span: Span, request: pb.ModelInferRequest
-    ) -> pb.ModelInferResponse:
+    async def _model_infer(self, rpc: Rpc, span: Span, data: bytes) -> bytes:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-
-        def deliver(answer: Answer) -> None:
-            if not future.cancelled():
-                future.set_result(answer)
-
-        self._calls.submit(span, request, deliver)
-        answer = await future
+        demand = self._engine.demand(span.caller.tenant, rpc.time_remaining())
+        self._calls.submit(span, demand, data, future.set_result)
+        answer = await outcome_of(future, demand)
         if answer.error is not None:
             raise answer.error
         answer.fill(response := pb.ModelInferResponse())
-        return response
+        return response.SerializeToString()
 
     # The repository
 

@@ -8,15 +8,14 @@ from typing import Any
 
 import grpc
 
-from tensord.ir.errors import Error
 from tensord.wire.errors import encode_error
+from tensord_server.engine.demand import Demand
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.gate import Ending
 from tensord_server.rpc.inference.calls import Answer, Calls
 from tensord_server.rpc.inference.parameters import ASKS_FOR_FINAL_MARK, FINAL_MARK
 from tensord_server.rpc.inference.v1 import inference_pb2 as pb
 from tensord_server.rpc.span import Span
-from tensord_server.rpc.unary import parse
 
 # The stream is not read while its unanswered requests are this many, or hold this much with their
 # outputs. So a client that reads slowly holds back itself, and takes little memory from others.
@@ -28,9 +27,13 @@ _FIRST_GUESS_BYTES = 1 << 20
 
 class Stream:
     def __init__(
-        self, rpc: grpc.aio.ServicerContext[bytes, bytes], caller: Caller, calls: Calls
+        self,
+        rpc: grpc.aio.ServicerContext[bytes, bytes],
+        caller: Caller,
+        demand: Demand,
+        calls: Calls,
     ) -> None:
-        self._rpc, self._caller, self._calls = rpc, caller, calls
+        self._rpc, self._caller, self._demand, self._calls = rpc, caller, demand, calls
         self._numbers = itertools.count(1)
         self._is_accepting = True
         # Each answer, with the bytes that are held until it is written.
@@ -55,6 +58,7 @@ class Stream:
         finally:
             reading.cancel()
             writing.cancel()
+            self._demand.withdraw()
 
     async def _read(self) -> bool:
         """Whether it took every request that the client had."""
@@ -71,11 +75,7 @@ class Stream:
         self._held_bytes += len(data) + self._expected_bytes
         span = Span("inference", "model_stream_infer", self._caller, next(self._numbers))
         deliver = functools.partial(self._deliver, span, len(data), self._expected_bytes)
-        try:
-            request = parse(pb.ModelInferRequest, data)
-        except Error as error:
-            return deliver(Answer(pb.ModelInferRequest(), {}, span.fail(error)))
-        return self._calls.submit(span, request, deliver)
+        self._calls.submit(span, self._demand, data, deliver)
 
     def _deliver(self, span: Span, request_bytes: int, expected_bytes: int, answer: Answer) -> None:
         span.end()
