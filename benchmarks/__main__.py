@@ -1,4 +1,4 @@
-"""Run the benchmarks and print each ratio beside its target, as a Markdown table.
+"""Run the benchmarks and print each figure beside its target, as Markdown tables.
 
 A missed target is reported; only a wrong output or a crash fails the command.
 """
@@ -7,11 +7,13 @@ import argparse
 import logging
 import signal
 import sys
+import time
 
 from benchmarks import suites
+from benchmarks.harness import page
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.environments import PEERS
-from benchmarks.harness.report import HEADER
+from benchmarks.harness.report import results_table
 from benchmarks.harness.worker import WorkerError
 
 log = logging.getLogger("benchmarks")
@@ -24,13 +26,21 @@ def peer_names(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names",
         nargs="*",
         metavar="SUITE[/ROW]",
         help=f"what to run (default: all of {', '.join(suites.NAMES)})",
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        choices=suites.NAMES,
+        metavar="SUITE",
+        help="leave this suite out",
     )
     parser.add_argument(
         "--peers",
@@ -40,27 +50,55 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="only see that it all runs; the figures mean little"
     )
+    parser.add_argument(
+        "--write", action="store_true", help=f"also put the figures and the chart in {page.PAGE}"
+    )
     options = parser.parse_args()
+    if options.write and (
+        options.quick or options.peers is not None or "/" in "".join(options.names)
+    ):
+        parser.error("--write takes whole suites, with every peer and without --quick")
     if options.peers is None:
         options.peers = [] if options.quick else PEERS
     try:
-        rows = suites.select(options.names or suites.NAMES)
+        selected = suites.select(options.names or suites.NAMES)
     except LookupError as error:
         parser.error(str(error))
+    options.rows = {suite: rows for suite, rows in selected.items() if suite not in options.skip}
+    if options.write and (missing := [name for name in options.rows if not page.has_block(name)]):
+        parser.error(f"{page.PAGE} has no place for {', '.join(missing)}")
+    return options
 
+
+def run(name: str, options: argparse.Namespace) -> None:
+    suite, found, start = suites.load(name), {}, time.monotonic()
+    with Bench(options.peers, quick=options.quick) as bench:
+        for row in options.rows[name]:
+            log.info("%s/%s", name, row)
+            found[row] = list(suite.ROWS[row](bench))
+    log.info("%s took %.0f s", name, time.monotonic() - start)
+    markdown = getattr(suite, "markdown", results_table)(found)
+    print(f"\n## {name}\n\n{markdown}\n", flush=True)
+    if options.write:
+        page.rewrite(name, markdown)
+        page.rewrite("machine", page.machine())
+        if hasattr(suite, "draw"):
+            suite.draw(found, page.PAGE.parent)
+
+
+def main() -> None:
+    options, failed = parse(), []
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     # Leave by an exception, so that the workers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    table = [HEADER]
-    try:
-        with Bench(options.peers, quick=options.quick) as bench:
-            for name, row in rows.items():
-                log.info(name)
-                table.extend(result.markdown(name) for result in row(bench))
-    except WorkerError as error:
-        sys.exit(str(error))
-    finally:
-        print(*table, sep="\n")
+    for name in options.rows:
+        try:
+            run(name, options)
+        except WorkerError as error:
+            log.error("%s", error)
+            failed.append(name)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ A step reads its state by name, and returns the entries that changed and one sma
 Peers import this module in their own environments, so it may need nothing but NumPy.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,41 +17,73 @@ Namespace = Any
 State = Mapping[str, Array]
 Shape = tuple[int, ...]
 
+DISTINCT_VALUES = (4 << 20) + 1  # Larger arrays repeat them, since drawing more takes seconds.
+
 
 def noise(shape: Shape, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(0.05)
+    count = min(math.prod(shape), DISTINCT_VALUES)
+    values = np.random.default_rng(seed).standard_normal(count, np.float32) * np.float32(0.05)
+    return np.resize(values, shape)
+
+
+def _add_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> tuple[Array, Array]:
+    table[ids] += rows  # Much faster than `np.add.at`, and right since the ids are distinct.
+    return table, table[ids[:1]]
+
+
+# Triton's backend needs NumPy 1, which lacks two of the Array API's names. That API has no update
+# in place, so each contender brings an `add_rows`: it gives the table, and the first row changed.
+NUMPY = SimpleNamespace(
+    **vars(np) | {"concat": np.concatenate, "matrix_transpose": np.transpose, "add_rows": _add_rows}
+)
 
 
 @dataclass(frozen=True)
 class Workload:
-    step: Callable[[Namespace, State, Array], tuple[State, Array]]
+    step: Callable[..., tuple[State, Array]]
     input_shape: Shape
+    output_shape: Shape
     state_shapes: Mapping[str, Shape]
     nonnegative: tuple[str, ...] = ()
+    # The state that no step changes, of which all sessions share one copy.
+    weights: tuple[str, ...] = ()
+    # If set, the step also takes a distinct index below this for each row of its input.
+    indices_below: int = 0
 
-    def input(self) -> np.ndarray:
-        return noise(self.input_shape, seed=0)
+    def inputs(self, session: int = 0) -> tuple[np.ndarray, ...]:
+        """What this session sends with every step."""
+        x = noise(self.input_shape, seed=100 + session)
+        if not self.indices_below:
+            return (x,)
+        return x, np.random.default_rng(session).choice(self.indices_below, len(x), replace=False)
 
     def initial_state(self) -> dict[str, np.ndarray]:
         shapes = enumerate(self.state_shapes.items(), start=1)
         state = {name: noise(shape, seed) for seed, (name, shape) in shapes}
         return state | {name: abs(state[name]) for name in self.nonnegative}
 
-    def in_process(self, xp: Namespace = np) -> Callable[[Array], Array]:
-        """The step as a function that keeps its own state."""
-        state = self.initial_state()
+    def in_process(self, sessions: int = 1) -> Callable[..., Array]:
+        """The step on NumPy, as a function of a session's number and inputs that keeps the state."""
+        first = self.initial_state()
+        states = [first] + [
+            {name: x if name in self.weights else x.copy() for name, x in first.items()}
+            for _ in range(1, sessions)
+        ]
 
-        def advance(x: Array) -> Array:
-            changed, output = self.step(xp, state, x)
-            state.update(changed)
+        def advance(session: int, *inputs: Array) -> Array:
+            changed, output = self.step(NUMPY, states[session], *inputs)
+            states[session].update(changed)
             return output
 
         return advance
 
-    def expected(self, steps: int = 5) -> list[np.ndarray]:
-        """The first outputs, according to plain NumPy."""
-        advance, x = self.in_process(), self.input()
-        return [advance(x) for _ in range(steps)]
+    def expected(self, sessions: int = 1, steps: int = 1, calls: int = 3) -> list[np.ndarray]:
+        """The outputs of the first calls, each by session and step, according to plain NumPy."""
+        advance, inputs = self.in_process(sessions), list(map(self.inputs, range(sessions)))
+        return [
+            np.array([[advance(i, *given) for _ in range(steps)] for i, given in enumerate(inputs)])
+            for _ in range(calls)
+        ]
 
 
 def counter(xp: Namespace, state: State, x: Array) -> tuple[State, Array]:
@@ -94,10 +128,23 @@ def upload(xp: Namespace, state: State, x: Array) -> tuple[State, Array]:
     return {"value": x}, x[0]
 
 
+def download(xp: Namespace, state: State, x: Array) -> tuple[State, Array]:
+    return {}, state["value"]
+
+
+def patch(xp: Namespace, state: State, x: Array, ids: Array) -> tuple[State, Array]:
+    table, first_row = xp.add_rows(state["table"], ids, x)
+    return {"table": table}, first_row
+
+
 WORKLOADS = {
-    "counter": Workload(counter, (16,), {"total": (16,)}),
-    "lstm": Workload(lstm, (1, 128), {"w": (256, 512), "h": (1, 128), "c": (1, 128)}),
-    "train": Workload(train, (64, 784), {"w1": (784, 256), "w2": (256, 10)}),
-    "adam": Workload(adam, (1,), dict.fromkeys("wmv", (4 << 20,)), nonnegative=("v",)),
-    "upload": Workload(upload, (16 << 20,), {"value": (16 << 20,)}),
+    "counter": Workload(counter, (16,), (16,), {"total": (16,)}),
+    "lstm": Workload(
+        lstm, (1, 128), (1, 128), {"w": (256, 512), "h": (1, 128), "c": (1, 128)}, weights=("w",)
+    ),
+    "train": Workload(train, (64, 784), (), {"w1": (784, 256), "w2": (256, 10)}),
+    "adam": Workload(adam, (1,), (), dict.fromkeys("wmv", (4 << 20,)), nonnegative=("v",)),
+    "upload": Workload(upload, (16 << 20,), (), {"value": (16 << 20,)}),
+    "download": Workload(download, (1,), (16 << 20,), {"value": (16 << 20,)}),
+    "patch": Workload(patch, (1024, 64), (1, 64), {"table": (1 << 20, 64)}, indices_below=1 << 20),
 }

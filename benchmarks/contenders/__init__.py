@@ -2,7 +2,7 @@
 
 `serve()` is a context manager that starts the server and yields a handle to it. The other public
 context managers take that handle, set a case up, and yield the `Call` to time. A peer also has
-its pinned packages in `requirements/`.
+its pinned packages in `requirements/`, which a module named `<peer>_<anything>` uses too.
 """
 
 import socket

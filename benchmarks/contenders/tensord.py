@@ -1,49 +1,81 @@
 """tensord, through its public interface only."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 
 import tensord as td
 from benchmarks.contenders import Call
-from benchmarks.workloads import WORKLOADS
+from benchmarks.drivers import DRIVERS, Steps
+from benchmarks.workloads import WORKLOADS, Workload
 
 _serials = itertools.count()
+
+
+def _add_rows(table: td.Tensor, ids: td.Tensor, rows: td.Tensor) -> tuple[td.Tensor, td.Tensor]:
+    table = table.at[ids].add(rows)
+    return table, table[ids[:1]]
+
+
+NAMESPACE = SimpleNamespace(**vars(td), add_rows=_add_rows)
 
 
 def serve() -> AbstractContextManager[td.Client]:
     return td.local()
 
 
-@contextmanager
-def function(client: td.Client, workload: str, mode: str = "auto") -> Iterator[Call]:
-    work = WORKLOADS[workload]
+def connect(address: str, shortcut: bool) -> td.Client:
+    return td.connect(
+        address, **({"shortcut": shortcut} if "shortcut" in td.connect.__kwdefaults__ else {})
+    )
 
-    @td.function
-    def step(s: td.Session, x: td.Tensor) -> td.Tensor:
-        changed, output = work.step(td, s, x)
+
+def stateful(work: Workload) -> Callable[..., td.Tensor]:
+    """The workload's step, on a session's variables."""
+
+    def step(s: td.Session, *inputs: td.Tensor) -> td.Tensor:
+        changed, output = work.step(NAMESPACE, s, *inputs)
         s.update(changed)
         return output
 
-    with client.session(compile=mode) as s:
-        s.update(work.initial_state())
-        x = work.input()
-        yield lambda: step(s, x).numpy()
+    return step
+
+
+@contextmanager
+def function(
+    server: td.Client,
+    workload: str,
+    driver: str = "blocking",
+    mode: str = "auto",
+    shortcut: bool = True,
+) -> Iterator[Call]:
+    """Without `shortcut` it speaks gRPC, as a client on another machine does."""
+    work, driving = WORKLOADS[workload], DRIVERS[driver]
+    step = td.function(stateful(work))
+    with connect(server.address, shortcut=shortcut) as client, ExitStack() as opened:
+        first = opened.enter_context(client.session(compile=mode))
+        first.update(work.initial_state())
+        forks = [
+            opened.enter_context(client.session(parent=first, compile=mode))
+            for _ in range(1, driving.pattern.sessions)
+        ]
+        arguments = [(s, *work.inputs(number)) for number, s in enumerate([first, *forks])]
+        steps = Steps(
+            call=lambda session: step(*arguments[session]).numpy(),
+            submit=lambda session: step.submit(*arguments[session]),
+            gather=lambda futures: [future.result().numpy() for future in futures],
+        )
+        yield opened.enter_context(driving.drive(steps))
 
 
 @contextmanager
 def op_by_op(client: td.Client, workload: str) -> Iterator[Call]:
     work = WORKLOADS[workload]
+    step, (x,) = stateful(work), work.inputs()
     with client.session() as s:
         s.update(work.initial_state())
-        x = work.input()
-
-        def call() -> object:
-            changed, output = work.step(td, s, td.asarray(x))
-            s.update(changed)
-            return output.numpy()
-
-        yield call
+        yield lambda: step(s, td.asarray(x)).numpy()
 
 
 def never_seen(t: td.Tensor) -> td.Tensor:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import queue
 import shutil
 import sysconfig
 import tempfile
@@ -12,17 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tritonclient.grpc as triton
 
 from benchmarks.contenders import Call, free_port, inference_client, running
 from benchmarks.networks import Load
-from benchmarks.workloads import WORKLOADS
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 HOME = PACKAGES / "pytriton/tritonserver"
 STUB = HOME / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
-MODEL = Path(__file__).with_name("triton_model.py")
 NETWORK = Path(__file__).with_name("triton_network.py")
 PORT = free_port()
 ADDRESS = f"127.0.0.1:{PORT}"
@@ -58,30 +54,6 @@ def serve() -> Iterator[triton.InferenceServerClient]:
         ):
             inference_client.wait_until_ready(client, server)
             yield client
-
-
-@contextmanager
-def unary(client: triton.InferenceServerClient, workload: str) -> Iterator[Call]:
-    with _loaded(client, workload) as (model, x):
-        yield lambda: client.infer(model, _inputs(x)).as_numpy("y")
-
-
-@contextmanager
-def stream(client: triton.InferenceServerClient, workload: str) -> Iterator[Call]:
-    replies: queue.SimpleQueue[triton.InferResult | Exception] = queue.SimpleQueue()
-    with _loaded(client, workload) as (model, x):
-
-        def call() -> np.ndarray:
-            client.async_stream_infer(model, _inputs(x))
-            if isinstance(reply := replies.get(), Exception):
-                raise reply
-            return reply.as_numpy("y")
-
-        client.start_stream(lambda result, error: replies.put(error or result))
-        try:
-            yield call
-        finally:
-            client.stop_stream()
 
 
 @contextmanager
@@ -132,29 +104,3 @@ def _config(load: Load, waits: bool) -> dict[str, Any]:
         "parameters": {"model": {"string_value": load.model}, "file": {"string_value": load.file}},
         **scheduler,
     }
-
-
-@contextmanager
-def _loaded(
-    client: triton.InferenceServerClient, workload: str
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The name of a new model with fresh state, and its input."""
-    model, work = uuid.uuid4().hex, WORKLOADS[workload]
-    config = {
-        "backend": "python",
-        "input": [{"name": "x", "data_type": "TYPE_FP32", "dims": work.input_shape}],
-        "output": [{"name": "y", "data_type": "TYPE_FP32", "dims": [-1]}],
-        "instance_group": [{"kind": "KIND_CPU", "count": 1}],
-        "parameters": {"workload": {"string_value": workload}},
-    }
-    client.load_model(
-        model, config=json.dumps(config), files={"file:1/model.py": MODEL.read_bytes()}
-    )
-    try:
-        yield model, work.input()
-    finally:
-        client.unload_model(model)
-
-
-def _inputs(x: np.ndarray) -> list[triton.InferInput]:
-    return [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]

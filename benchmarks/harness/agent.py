@@ -16,38 +16,55 @@ from typing import Any
 
 import numpy as np
 
+# Of a larger output, only evenly spaced elements are compared.
+MAX_COMPARED = 1 << 18
+
+
+def comparable(output: Any) -> np.ndarray:
+    """Flat, since Triton has no scalars."""
+    flat = np.ravel(output)
+    return flat[:: flat.size // MAX_COMPARED + 1]
+
+
+def durations(call: Callable[[], Any], seconds: float, calls: int, limit: float) -> list[float]:
+    """Of at least `calls` calls over at least `seconds`, cut short at `limit`."""
+    taken, began = [], time.perf_counter()
+    for count in itertools.count(1):
+        start = time.perf_counter()
+        call()
+        end = time.perf_counter()
+        taken.append(end - start)
+        if end - began >= (seconds if count >= calls else limit):
+            break
+    return taken
+
 
 class Agent:
-    def __init__(self, server: object, opened: ExitStack) -> None:
+    def __init__(self, server: object) -> None:
         self._server = server
-        self._opened = opened
         self._calls: dict[str, Callable[[], Any]] = {}
+        self._setups: dict[str, ExitStack] = {}
 
     def run(self, function: str, arguments: dict[str, Any]) -> Any:
         return pkgutil.resolve_name(function)(self._server, **arguments)
 
     def open(self, label: str, setup: str, arguments: dict[str, Any]) -> None:
-        self._calls[label] = self._opened.enter_context(self.run(setup, arguments))
+        self._setups[label] = opened = ExitStack()
+        self._calls[label] = opened.enter_context(self.run(setup, arguments))
+
+    def close(self, label: str) -> None:
+        del self._calls[label]
+        self._setups.pop(label).close()
 
     def close_all(self) -> None:
-        self._calls.clear()
-        self._opened.close()
+        for label in reversed(list(self._calls)):
+            self.close(label)
 
     def outputs(self, label: str, steps: int) -> list[Any]:
-        return [np.asarray(self._calls[label]()).tolist() for _ in range(steps)]
+        return [comparable(self._calls[label]()).tolist() for _ in range(steps)]
 
-    def time(self, label: str, seconds: float, calls: int, limit: float) -> list[float]:
-        """Durations of at least `calls` calls over at least `seconds`, cut short at `limit`."""
-        call, durations = self._calls[label], []
-        began = time.perf_counter()
-        for count in itertools.count(1):
-            start = time.perf_counter()
-            call()
-            end = time.perf_counter()
-            durations.append(end - start)
-            if end - began >= (seconds if count >= calls else limit):
-                break
-        return durations
+    def time(self, label: str, **span: float) -> list[float]:
+        return durations(self._calls[label], **span)
 
 
 def main(contender: str) -> None:
@@ -57,8 +74,9 @@ def main(contender: str) -> None:
     os.dup2(2, 1)
 
     serve = pkgutil.resolve_name(f"benchmarks.contenders.{contender}:serve")
-    with serve() as server, ExitStack() as opened:
-        agent = Agent(server, opened)
+    with serve() as server, ExitStack() as ending:
+        agent = Agent(server)
+        ending.callback(agent.close_all)
         for line in commands:
             method, arguments = json.loads(line)
             print(json.dumps(getattr(agent, method)(**arguments)), file=replies, flush=True)

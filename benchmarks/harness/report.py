@@ -1,11 +1,9 @@
 """Results, their targets, and the Markdown table that shows them."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-HEADER = "| Row | Measure | Figure | Target | Verdict | From |\n|---|---|--:|---|---|---|"
 
 RELATIONS = {
     "over": operator.gt,
@@ -32,13 +30,42 @@ class Result:
     source: str = ""
     unit: str = "x"
 
-    def markdown(self, row: str) -> str:
-        target = verdict = ""
-        if self.target:
-            target = f"{self.target.relation} {self.target.bound:g}{self.unit}"
-            verdict = "met" if self.target.met_by(self.figure) else "**missed**"
-        cells = row, self.measure, f"{self.figure:,.2f}{self.unit}", target, verdict, self.source
-        return f"| {' | '.join(cells)} |"
+    def shown(self) -> str:
+        """The figure, marked if it misses its target."""
+        digits = 0 if abs(self.figure) >= 100 else 1 if abs(self.figure) >= 10 else 2
+        text = f"{self.figure:,.{digits}f}{self.unit}"
+        return (
+            f"**{text}, missed**" if self.target and not self.target.met_by(self.figure) else text
+        )
+
+    def aim(self) -> str:
+        return f"{self.target.relation} {self.target.bound:g}{self.unit}" if self.target else ""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    measure: str
+    why: str
+
+
+def table(header: Sequence[str], alignments: str, lines: Iterable[Sequence[str]]) -> str:
+    """Markdown, with an `l` or an `r` in `alignments` for each column."""
+    rule = [{"l": "---", "r": "--:"}[alignment] for alignment in alignments]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])
+
+
+def results_table(rows: Mapping[str, Sequence[Result | Skipped]]) -> str:
+    def cells(result: Result | Skipped) -> Sequence[str]:
+        if isinstance(result, Skipped):
+            return result.measure, "skipped", "", result.why
+        return result.measure, result.shown(), result.aim(), result.source
+
+    lines = [
+        ["" if position else f"`{row}`", *cells(result)]
+        for row, results in rows.items()
+        for position, result in enumerate(results)
+    ]
+    return table(["Row", "Measure", "Figure", "Target", "From"], "llrll", lines)
 
 
 def ratio(
@@ -50,5 +77,14 @@ def ratio(
     return Result(f"{numerator} / {denominator}", above / below, target, source)
 
 
+def rate_ratio(
+    rates: Mapping[str, float], ours: str, other: str, things: str, target: Target | None = None
+) -> Result:
+    source = f"{rates[ours]:,.0f} / {rates[other]:,.0f} {things} a second"
+    return Result(f"Rate of {ours} / {other}", rates[ours] / rates[other], target, source)
+
+
 def duration(seconds: float) -> str:
+    if seconds < 1e-5:
+        return f"{seconds * 1e6:.1f} µs"
     return f"{seconds * 1e6:,.0f} µs" if seconds < 0.01 else f"{seconds * 1e3:,.1f} ms"

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,7 @@ from typing import Any, Self
 import psutil
 
 from benchmarks.harness import network
-from benchmarks.harness.environments import PEERS, python_for
+from benchmarks.harness.environments import peer_of, python_for
 
 ROOT = Path(__file__).parents[2]
 REPLY_SECONDS = 300
@@ -29,7 +30,7 @@ class WorkerError(Exception):
 
 class Worker:
     def __init__(self, contender: str) -> None:
-        if contender in PEERS and not network.can_be_private():
+        if peer_of(contender) and not network.can_be_private():
             raise WorkerError(
                 f"{contender} runs only in a private network, and `unshare --map-root-user --net` "
                 "fails here; allow user namespaces, or pass --peers none"
@@ -38,6 +39,7 @@ class Worker:
         command = [*prefix, python_for(contender), "-m", "benchmarks.harness.agent", contender]
         variables = {name: value for name, value in os.environ.items() if name not in UNSET}
         self._contender = contender
+        self._paused: list[psutil.Process] = []
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = psutil.Popen(
             command,
@@ -54,6 +56,7 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.resume()
         family = self._family()
         try:
             with suppress(BrokenPipeError):
@@ -63,9 +66,7 @@ class Worker:
             # The group has the orphans of a crashed worker; the family has those that left it.
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            for process in family:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            _signal(family, signal.SIGKILL)
             self._process.stdout.close()
             self._log.close()
 
@@ -83,6 +84,15 @@ class Worker:
         fate = "failed" if answered else "hung"
         raise WorkerError(f"{self._contender} {fate} in {method} {arguments}:\n{tail}")
 
+    def pause(self) -> None:
+        if not self._paused:
+            self._paused = self._family()
+            _signal(self._paused, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        _signal(reversed(self._paused), signal.SIGCONT)
+        self._paused = []
+
     def cpu_seconds(self) -> float:
         """Processor time that the client and its server have used so far."""
         total = 0.0
@@ -97,3 +107,9 @@ class Worker:
             return [self._process, *self._process.children(recursive=True)]
         except psutil.NoSuchProcess:
             return []
+
+
+def _signal(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

@@ -10,7 +10,7 @@ from benchmarks.contenders import Call
 from benchmarks.contenders.tensord import never_seen
 from benchmarks.harness.bench import Bench, Case
 from benchmarks.harness.report import Result, Target, ratio
-from benchmarks.workloads import Array
+from benchmarks.workloads import WORKLOADS, Array
 
 ONES = np.ones(16, np.float32)
 
@@ -62,4 +62,16 @@ def scale(bench: Bench) -> Iterator[Result]:
     yield ratio(bench.time(cases), *cases, Target("at most", 12))
 
 
-ROWS = {"record": record, "scale": scale}
+def op_by_op(bench: Bench) -> Iterator[Result]:
+    ours, theirs = "tensord", "TensorFlow's remote eager mode"
+    cases = {ours: Case("tensord", "op_by_op", workload="lstm")}
+    if bench.has("tensorflow"):
+        cases[theirs] = Case("tensorflow", "op_by_op", workload="lstm")
+    times = bench.time(cases, WORKLOADS["lstm"].expected())
+    if theirs in times:
+        yield ratio(times, theirs, ours, Target("at least", 4))
+    else:
+        yield Result(ours, times[ours] * 1e6, unit=" µs")
+
+
+ROWS = {"record": record, "scale": scale, "lstm-op-by-op": op_by_op}

@@ -1,17 +1,15 @@
-"""Large tensors move fast, and neither side holds a second copy on the way."""
+"""Neither side holds a second copy of a large tensor on its way."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 import tensord as td
-from benchmarks.contenders import Call
-from benchmarks.harness.bench import Bench, Case
-from benchmarks.harness.report import Result, Target, duration
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.report import Result, Target
 
 
 def ones(size: int) -> np.ndarray:
@@ -55,22 +53,6 @@ def measure_peaks(client: td.Client, size: int) -> dict[str, int]:
     return {f"{side} {name}": phases[name][side] - idle[side] for name in phases for side in sides}
 
 
-@contextmanager
-def transfer(client: td.Client, size: int, direction: str) -> Iterator[Call]:
-    value = ones(size)
-    with client.session() as s:
-
-        def up() -> None:
-            s["value"] = value
-
-        def down() -> np.ndarray:
-            return s["value"].numpy()
-
-        up()
-        np.testing.assert_array_equal(down(), value)
-        yield {"up": up, "down": down}[direction]
-
-
 def peak(bench: Bench) -> Iterator[Result]:
     size = 128 << 20 if bench.quick else 1 << 30
     for measure, used in bench.run_fresh("tensord", measure_peaks, size=size).items():
@@ -78,12 +60,4 @@ def peak(bench: Bench) -> Iterator[Result]:
         yield Result(f"peak of {measure} / size", used / size, Target("under", 1.3), source)
 
 
-def bandwidth(bench: Bench) -> Iterator[Result]:
-    size = 64 << 20
-    cases = {way: Case("tensord", transfer, size=size, direction=way) for way in ("up", "down")}
-    for way, seconds in bench.time(cases).items():
-        source = f"{size >> 20} MiB / {duration(seconds)}"
-        yield Result(way, size / seconds / 1e9, source=source, unit=" GB/s")
-
-
-ROWS = {"peak": peak, "bandwidth": bandwidth}
+ROWS = {"peak": peak}

@@ -24,7 +24,7 @@ def new_programs(client: td.Client, mode: str) -> Iterator[Call]:
 
     with client.session(compile=mode) as s:
         s.update(work.initial_state())
-        x = work.input()
+        (x,) = work.inputs()
         yield lambda: td.function(step)(s, x).numpy()
 
 
@@ -42,4 +42,7 @@ def steady(bench: Bench, workload: str) -> Iterator[Result]:
     yield ratio(times, "auto", better, Target("at most", 1.15))
 
 
-ROWS = {"first-call": first_call, **{name: partial(steady, workload=name) for name in WORKLOADS}}
+ROWS = {
+    "first-call": first_call,
+    **{name: partial(steady, workload=name) for name in ("counter", "lstm", "train", "adam")},
+}
