@@ -63,7 +63,7 @@ class Workload:
         return state | {name: abs(state[name]) for name in self.nonnegative}
 
     def in_process(self, sessions: int = 1) -> Callable[..., Array]:
-        """The step on NumPy, as a function of a session's number and inputs that keeps the state."""
+        """The step on NumPy. It takes a session's number and inputs, and keeps the state."""
         first = self.initial_state()
         states = [first] + [
             {name: x if name in self.weights else x.copy() for name, x in first.items()}
