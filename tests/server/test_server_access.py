@@ -1,5 +1,7 @@
 """Tokens, tenants and TLS."""
 
+from pathlib import Path
+
 import grpc
 import pytest
 import trustme
@@ -8,7 +10,7 @@ from raw import NOT_FOUND, Runtime, Session, assert_failed, floats, refused, ten
 import tensord as td
 from servers import Server, refusal, run_tensord
 from tensord.v1 import runtime_pb2 as pb
-from tensord_server.rpc.auth import Tokens
+from tensord_server.rpc.auth import parse_tokens
 
 UNAUTHENTICATED = grpc.StatusCode.UNAUTHENTICATED
 # As an editor on Windows would save it.
@@ -117,11 +119,10 @@ def test_a_token_file_without_tokens_stops_the_start(tmp_path):
         ("secret".encode("utf-16"), "cannot read the token file"),
     ],
 )
-def test_a_mistake_in_a_token_file_is_named_without_the_token(tmp_path, content, cause):
-    (tokens := tmp_path / "tokens").write_bytes(content)
+def test_a_mistake_in_a_token_file_is_named_without_the_token(content, cause):
     with pytest.raises(td.InvalidArgumentError, match=cause) as caught:
-        Tokens(tokens)
-    assert "secr" not in caught.value.message.replace(str(tokens), "")
+        parse_tokens(Path("tokens"), content)
+    assert "secr" not in caught.value.message
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tensord_server.terminal import printable
+
 if TYPE_CHECKING:
     import tensord
 
@@ -26,7 +28,7 @@ DEFAULT_ADDRESS = "localhost:7470"
 
 
 @contextlib.contextmanager
-def connected(address: str) -> "Iterator[tensord.Client]":
+def connected(address: str, timeout: float = 3600) -> "Iterator[tensord.Client]":
     """A client whose errors end the command with their message.
 
     The token and TLS files come from the environment, which keeps them out of `ps`.
@@ -39,14 +41,9 @@ def connected(address: str) -> "Iterator[tensord.Client]":
         k: os.environ.get(f"TENSORD_{k.upper()}") for k in ("ca_file", "cert_file", "key_file")
     }
     try:
-        with tensord.connect(address, timeout=3600, **files) as client:
+        with tensord.connect(address, timeout=timeout, **files) as client:
             yield client
     except BrokenPipeError:
         raise  # As after `| head`. Typer ends the command quietly.
     except (tensord.Error, OSError, UnicodeError) as error:
         sys.exit(f"tensord: {printable(str(error))}")
-
-
-def printable(text: str) -> str:
-    """Names come from clients, so they must not reach a terminal as control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

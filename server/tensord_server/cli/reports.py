@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected, printable
+from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected
 from tensord_server.sizes import format_bytes
+from tensord_server.terminal import printable
 
 
 def sessions(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
@@ -70,18 +71,14 @@ def cache(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     if as_json:
         return print_json([*map(dataclasses.asdict, entries)])
     rows = [
-        (
-            e.signature,
-            e.hits,
-            e.tier,
-            f"{e.compile_seconds * 1e3:.0f} ms{' (disk)' * e.from_disk}"
-            if e.compile_seconds
-            else "",
-            e.miss,
-        )
+        (e.signature, e.hits, e.tier, format_compile(e.compile_seconds, e.from_disk), e.miss)
         for e in entries
     ]
     return print_table(("signature", "hits", "tier", "compile", "why it missed"), rows)
+
+
+def format_compile(seconds: float, from_disk: bool) -> str:
+    return f"{seconds * 1e3:.0f} ms{' (disk)' * from_disk}" if seconds else ""
 
 
 def format_size(size: float | None) -> str:

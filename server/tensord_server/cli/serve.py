@@ -1,5 +1,6 @@
 """`tensord serve`."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from tensord_server.cli import machine
+from tensord_server.cli import machine, process
 
 # The rest is for the runtime itself, for messages in flight and for compiles.
 _MEMORY_SHARE = 0.75
@@ -44,7 +45,7 @@ def serve(
     host: Annotated[str, _option("host", "An address to listen on, or unix:PATH.")] = "127.0.0.1",
     port: Annotated[int, _option("port", "For gRPC. 0 picks a free one.", min=0, max=65535)] = 7470,
     http_port: Annotated[
-        int, _option("http_port", "For /healthz and /readyz.", min=0, max=65535)
+        int, _option("http_port", "For /healthz, /readyz and /metrics.", min=0, max=65535)
     ] = 7471,
     data: Annotated[
         Path | None,
@@ -115,24 +116,27 @@ def serve(
     tls_client_ca: Annotated[
         Path | None, _file("tls_client_ca", "Require client certificates from this authority.")
     ] = None,
+    log_format: Annotated[
+        Literal["text", "json"], _option("log_format", "Of each line.", case_sensitive=False)
+    ] = "text",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _option("log_level", "`debug` adds a line for each call.", case_sensitive=False),
+    ] = "info",
     supervised: Annotated[
         bool, typer.Option(hidden=True, help="Print the address, and stop when stdin closes.")
     ] = False,
 ) -> None:
     """Start the server."""
-    cpus = machine.cpus()
-    # The libraries read these as they load. Left alone, each sizes its pool by the host's cores
-    # rather than the container's, and OpenBLAS's idle threads spin on cores that gRPC needs.
-    for name in ("OPENBLAS_NUM_THREADS", "PJRT_NPROC"):
-        os.environ.setdefault(name, str(cpus))
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    process.exit_on_signals(reloads=bool(token_file or tls_cert))
+    process.budget_threads(cpus := machine.cpus())
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
     import platformdirs
 
     from tensord.ir.errors import Error
-    from tensord_server.cli.process import run_until_stopped
-    from tensord_server.rpc.server import Settings
+    from tensord_server.rpc.settings import Settings
+    from tensord_server.telemetry import logs
 
     settings = Settings(
         host=host,
@@ -158,7 +162,11 @@ def serve(
         tls_key=tls_key,
         tls_client_ca=tls_client_ca,
     )
+    logs.start(log_format, log_level)
     try:
-        run_until_stopped(settings, supervised=supervised)
+        process.run_until_stopped(settings, supervised=supervised)
     except (Error, OSError) as error:
-        sys.exit(f"tensord: {error}")
+        if log_format == "json":
+            logging.getLogger(__name__).error("cannot start: %s", error)
+        logs.flush()
+        sys.exit(1 if log_format == "json" else f"tensord: {error}")

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected, printable
+from tensord_server.cli.options import DEFAULT_ADDRESS, Address, Json, connected
 from tensord_server.cli.progress import showing_progress
 from tensord_server.cli.reports import format_size, print_json, print_table
+from tensord_server.terminal import printable
 
 if TYPE_CHECKING:
     import tensord

@@ -1,6 +1,8 @@
 """Bearer tokens."""
 
 import hashlib
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +24,10 @@ _ANYONE = Caller("", is_admin=True)
 
 
 class Tokens:
-    """With no file, every caller is the unnamed tenant, and an administrator."""
+    """With None, every caller is the unnamed tenant, and an administrator."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._callers = None if path is None else _read(path)
+    def __init__(self, callers: Mapping[bytes, Caller] | None) -> None:
+        self._callers = callers
 
     def find(self, authorization: str) -> Caller | None:
         """Who sends this as the header `authorization`."""
@@ -49,19 +51,20 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
 
-def _read(path: Path) -> dict[bytes, Caller]:
+def parse_tokens(path: Path, content: bytes, before: bytes = b"") -> Tokens:
+    """`before` is what the file held when it was last loaded. No error quotes either."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise InvalidArgumentError(f"cannot read the token file {path}: {error}") from None
+        lines = content.decode("utf-8-sig").splitlines()
+    except UnicodeError:
+        raise InvalidArgumentError(f"cannot read the token file {path}: save it as UTF-8") from None
     callers: dict[bytes, Caller] = {}
     for number, line in enumerate(lines, 1):
-        if not line.strip() or line.lstrip().startswith("#"):
+        if not (words := _words(line)):
             continue
-        token, *rest = line.split()
+        token, *rest = words
         if is_admin := bool(rest) and rest[-1].lower() == "admin":
             rest.pop()
-        if len(rest) > 1 or not (token.isascii() and token.isprintable()):
+        if len(rest) > 1 or not (token.isascii() and "".join(words).isprintable()):
             raise InvalidArgumentError(
                 f"{path}, line {number}: expected an ASCII token, then maybe a tenant and `admin`"
             )
@@ -70,4 +73,21 @@ def _read(path: Path) -> dict[bytes, Caller]:
             raise InvalidArgumentError(f"{path}, line {number}: the token has another tenant above")
     if not callers:
         raise InvalidArgumentError(f"the token file {path} holds no token")
-    return callers
+    if not content.endswith((b"\n", b"\r")) and _is_cut(lines[-1], before):
+        raise InvalidArgumentError(
+            f"{path}, line {len(lines)}: it looks half written; if it is whole, add a line end"
+        )
+    return Tokens(callers)
+
+
+def _words(line: str) -> list[str]:
+    return list(itertools.takewhile(lambda word: not word.startswith("#"), line.split()))
+
+
+def _is_cut(line: str, before: bytes) -> bool:
+    """Whether it is the start of an old line. That would shorten a token, or change its tenant."""
+    new = " ".join(_words(line)).lower()
+    old = [" ".join(_words(x)).lower() for x in before.decode("utf-8-sig").splitlines()]
+    if not new or new in old or f"{new} admin" in old:
+        return False
+    return any(whole.startswith(new) for whole in old)

@@ -54,7 +54,7 @@ class Gate:
     ) -> Handler:
         """`serve` makes a span for each request. The stream's own counts only if it fails."""
 
-        async def handle(_: object, rpc: Rpc) -> object:
+        async def handle(_: object, rpc: Rpc) -> None:
             span, headers = Span(interface, "stream", _STRANGER), headers_of(rpc)
             authorization = headers.get("authorization", "")
             # Only a part of the client's name, since the whole gives access to its handles.
@@ -66,17 +66,16 @@ class Gate:
                 self._streams[ending] = authorization, self._admit(span, authorization, id_)
                 if self.is_draining:
                     self.drain()
-                return await serve(rpc, span.caller, ending)
+                await serve(rpc, span.caller, ending)
             except Exception as exception:
                 if self.is_draining and isinstance(exception, UnavailableError):
-                    error: Error = exception
-                else:
-                    error = span.fail(exception, peer=rpc.peer())
-                    span.end()
+                    await _abort(rpc, exception)
+                error = span.fail(exception, peer=rpc.peer())
+                span.end()
+                await _abort(rpc, error)
             finally:
                 OPEN_STREAMS[interface] -= 1
                 self._streams.pop(ending, None)
-            return await _abort(rpc, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 

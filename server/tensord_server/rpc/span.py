@@ -14,6 +14,7 @@ from tensord_server.telemetry.metrics import CALL_SECONDS, EVENTS
 # can quote its indices and constants.
 _LOGGED = {
     StatusCode.DATA_LOSS: logging.ERROR,
+    StatusCode.INTERNAL: logging.ERROR,
     StatusCode.PERMISSION_DENIED: logging.WARNING,
     StatusCode.RESOURCE_EXHAUSTED: logging.WARNING,
     StatusCode.UNAUTHENTICATED: logging.WARNING,

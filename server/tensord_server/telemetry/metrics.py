@@ -63,3 +63,7 @@ COMPILE_SECONDS = Histogram()
 COMMIT_SECONDS, COMMIT_SIZES = Histogram(), Histogram(_SIZES)
 # By tenant, then by name. A tenant's `GetStats` shows its own, and `/metrics` their sums.
 EVENTS: defaultdict[str, Counter[str]] = defaultdict(Counter)
+# Lines left out of the log, for their "rate" or because "stderr" did not take them.
+UNLOGGED: Counter[str] = Counter()
+# Whether the files of the "tokens" or the "certificates" were rejected when they last changed.
+RELOAD_FAILED: dict[str, bool] = {}
