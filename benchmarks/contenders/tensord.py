@@ -25,12 +25,6 @@ def serve() -> AbstractContextManager[td.Client]:
     return td.local()
 
 
-def connect(address: str, shortcut: bool) -> td.Client:
-    return td.connect(
-        address, **({"shortcut": shortcut} if "shortcut" in td.connect.__kwdefaults__ else {})
-    )
-
-
 def stateful(work: Workload) -> Callable[..., td.Tensor]:
     """The workload's step, on a session's variables."""
 
@@ -53,7 +47,7 @@ def function(
     """Without `shortcut` it speaks gRPC, as a client on another machine does."""
     work, driving = WORKLOADS[workload], DRIVERS[driver]
     step = td.function(stateful(work))
-    with connect(server.address, shortcut=shortcut) as client, ExitStack() as opened:
+    with td.connect(server.address, shortcut=shortcut) as client, ExitStack() as opened:
         first = opened.enter_context(client.session(compile=mode))
         first.update(work.initial_state())
         forks = [

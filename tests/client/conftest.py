@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -28,11 +29,16 @@ def mode(request):
 
 @pytest.fixture
 def join(client, name, mode):
-    """Opens the test's named session from a new client at each call, on each tier in turn."""
+    """Opens the test's named session from a new client at each call, on each tier in turn.
+
+    Every other client speaks gRPC, as one on another machine would.
+    """
+    shortcuts = itertools.cycle([False, True])
     with contextlib.ExitStack() as stack:
 
         def open_session():
-            return stack.enter_context(td.connect(client.address)).session(name, compile=mode)
+            joined = stack.enter_context(td.connect(client.address, shortcut=next(shortcuts)))
+            return joined.session(name, compile=mode)
 
         yield open_session
 

@@ -9,22 +9,23 @@ ask for another event then would crash the process. So `_due` may err low, but n
 """
 
 import contextlib
+import itertools
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
 import grpc._cython.cygrpc as cygrpc
 
+from tensord.ir.dtypes import HostArray
+from tensord.remote.wires import Ended, Progress
+from tensord.wire import framing
+
+_EXECUTE = b"/tensord.v1.Runtime/Execute"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _OPENED, _ENDED, _SENT, _RECEIVED = range(4)
 _LOCKING = (threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__)
-
-
-class Ended(Exception):
-    def __init__(self, code: grpc.StatusCode, details: str) -> None:
-        self.code, self.details = code, details
 
 
 def unlock_after(interrupt: BaseException) -> None:
@@ -36,24 +37,46 @@ def unlock_after(interrupt: BaseException) -> None:
 
 
 class Call:
-    def __init__(self, channel: Any, method: bytes, metadata: Sequence[tuple[str, str]]) -> None:
+    """A `Wire`."""
+
+    def __init__(self, channel: Any, metadata: Sequence[tuple[str, str]]) -> None:
         batches = (
             ((cygrpc.SendInitialMetadataOperation(tuple(metadata), 0),), _OPENED),
             ((cygrpc.ReceiveInitialMetadataOperation(0),), _OPENED),
             ((cygrpc.ReceiveStatusOnClientOperation(0),), _ENDED),
         )
-        self._call = channel._channel.segregated_call(0, method, None, None, None, None, batches)
+        self._call = channel._channel.segregated_call(0, _EXECUTE, None, None, None, None, batches)
         self._lock = threading.Lock()
         self._due = len(batches)
         self._status: tuple[grpc.StatusCode, str] | None = None
         self._is_interrupted = False
+        # gRPC takes one message at a time. While one is on its way: what follows, and who waits.
+        self._sending: tuple[Iterator[bytes] | None, Progress] | None = None
 
-    def send(self, message: bytes) -> None:
-        """Starts to send. The next may follow once `receive` has called its `on_sent`."""
+    def send(self, message: bytes, attachments: Sequence[HostArray], progress: Progress) -> bool:
+        chunks = itertools.chain(*map(framing.chunks, attachments)) if attachments else None
+        self._sending = chunks, progress
         self._start(cygrpc.SendMessageOperation(message, 0), _SENT)
+        return False
 
-    def receive(self, on_sent: Callable[[], None]) -> bytes:
-        """Blocks for a message, or raises `Ended`. Only one thread at a time may call it."""
+    def _send_more(self) -> None:
+        assert self._sending is not None
+        chunks, progress = self._sending
+        if chunks is None or (chunk := next(chunks, None)) is None:
+            self._sending = None
+            return progress.sent()
+        progress.moved(len(chunk))
+        return self._start(cygrpc.SendMessageOperation(chunk, 0), _SENT)
+
+    def fill(self, attachments: Sequence[HostArray], progress: Progress) -> None:
+        assembler = framing.Assembler(attachments)
+        while not assembler.is_complete:
+            chunk = framing.chunk_in(self.receive())
+            assert chunk is not None
+            assembler.add(chunk)
+            progress.moved(len(chunk))
+
+    def receive(self) -> bytes:
         if self._is_interrupted:
             raise Ended(grpc.StatusCode.CANCELLED, "a wait was interrupted")
         self._is_interrupted = True
@@ -68,7 +91,7 @@ class Call:
                     return message  # type: ignore[no-any-return]
             elif event.tag == _SENT:
                 if event.success and self._status is None:
-                    on_sent()
+                    self._send_more()
             elif event.tag == _ENDED:
                 status = event.batch_operations[0]
                 self._status = _CODES[status.code()], status.details() or ""

@@ -11,6 +11,7 @@ from tensord.remote.channel import StrPath, open_channel
 from tensord.remote.connection import RECONNECT_SECONDS, Connection
 from tensord.remote.model import Model
 from tensord.remote.session import Session
+from tensord.remote.shortcut import is_nearby
 from tensord.remote.stats import CacheEntry, ServerStats, SessionInfo
 from tensord.tracing.function import Function
 from tensord.tracing.publishing import trace_for_publishing
@@ -40,6 +41,11 @@ class Client:
     def bytes_transferred(self) -> int:
         """How much of large tensors has gone either way. Poll it to show a transfer's progress."""
         return self._connection.transferred
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether its stream goes by the server's Unix socket rather than by gRPC."""
+        return self._connection.has_shortcut
 
     def session(
         self,
@@ -169,11 +175,13 @@ def connect(
     cert_file: StrPath | None = None,
     key_file: StrPath | None = None,
     timeout: float = 300.0,
+    shortcut: bool = True,
 ) -> Client:
     """Connects to `host:port` or `unix:path`. `timeout` is in seconds, for each call.
 
     The address and token default to `TENSORD_ADDRESS` and `TENSORD_TOKEN`. Any of the three PEM
-    files turns on TLS.
+    files turns on TLS. Without TLS, and unless `shortcut` is false, a server on the same machine is
+    then reached by a Unix socket of its own, which is quicker than gRPC.
     """
     address = address or os.environ.get("TENSORD_ADDRESS") or DEFAULT_ADDRESS
     token = (token or os.environ.get("TENSORD_TOKEN", "")).strip()
@@ -182,7 +190,8 @@ def connect(
     if not timeout > 0:
         raise InvalidArgumentError(f"the timeout must be positive, not {timeout}")
     channel = open_channel(address, ca_file, cert_file, key_file)
-    connection = Connection(address, channel, token, timeout)
+    shortcut = shortcut and not (ca_file or cert_file) and is_nearby(address)
+    connection = Connection(address, channel, token, timeout, shortcut=shortcut)
     try:
         # A wrong address should fail sooner than a server that was there and may come back.
         connection.patience = _CONNECT_SECONDS

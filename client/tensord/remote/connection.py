@@ -29,9 +29,11 @@ from tensord.ir.errors import (
     FailedPreconditionError,
     UnavailableError,
 )
-from tensord.remote.call import Ended, unlock_after
+from tensord.remote.call import Call, unlock_after
 from tensord.remote.request import Request, Traffic
+from tensord.remote.shortcut import open_shortcut
 from tensord.remote.stream import Stream
+from tensord.remote.wires import Ended, Wire
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import from_status
 
@@ -54,16 +56,25 @@ _PUMP = object()
 
 
 class Connection:
-    def __init__(self, address: str, channel: grpc.Channel, token: str | None, timeout: float):
+    def __init__(
+        self,
+        address: str,
+        channel: grpc.Channel,
+        token: str | None,
+        timeout: float,
+        *,
+        shortcut: bool = False,
+    ):
         self.address, self.timeout = address, timeout
         # Equal for connections that see the same sessions.
         self.identity = address, token
         self.patience = RECONNECT_SECONDS
         # The bytes of large tensors moved so far, either way, for progress bars.
         self.transferred = 0
+        self.has_shortcut = False
         # The named sessions that are open. A server that has restarted must be told of them.
         self.attended: collections.Counter[str] = collections.Counter()
-        self._channel = channel
+        self._channel, self._tries_shortcut = channel, shortcut
         self._metadata = [("tensord-client", secrets.token_hex(16))]
         if token:
             self._metadata.append(("authorization", f"Bearer {token}"))
@@ -244,10 +255,14 @@ class Connection:
             sent = [r for r in self._all_pending() if r.sequence <= self._sent_before]
             lost = "the connection was lost for too long to tell whether the step applied"
             self._abandon(sent, lambda _: UnavailableError(lost))
+        metadata = [*self._metadata, ("tensord-resent", str(self._sent_before))]
+        wire: Wire | None = None
+        if self._tries_shortcut:
+            wire = open_shortcut(self._channel, self.address, metadata, min(self.timeout / 4, 2))
         with self._lock:
             if self._stream is None and self._pending:
-                metadata = [*self._metadata, ("tensord-resent", str(self._sent_before))]
-                self._stream = Stream(self._channel, metadata, self._count_chunk)
+                self.has_shortcut = wire is not None
+                self._stream = Stream(wire or Call(self._channel, metadata), self._count_chunk)
                 for request in self._pending.values():
                     self._stream.send(request)
             return self._stream
@@ -261,8 +276,9 @@ class Connection:
             self._stream = None
             resent, self._sent_before = self._sent_before, self._sequence
             pending = list(self._pending.values())
-        if stream is self._cancelled:
-            return
+            if stream is self._cancelled:
+                self._cancelled = None
+                return
         if code not in _RETRYABLE:
             # A refusal of this stream says nothing of what an earlier one brought.
             unknown = UnavailableError(f"the step may have applied; the server now says: {details}")

@@ -1,40 +1,29 @@
 """One `Execute` stream: what is sent on it, and the replies that come back."""
 
 import collections
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-
-import grpc
+from collections.abc import Callable, Sequence
 
 from tensord.ir.dtypes import HostArray
-from tensord.remote.call import Call
 from tensord.remote.request import Definition, Request
+from tensord.remote.wires import Wire
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
 from tensord.wire.graphs import MAX_DEFINED_WEIGHT
 
-_EXECUTE = b"/tensord.v1.Runtime/Execute"
 # Each defined program takes memory on the server, so one that has gone unused is forgotten.
 _MAX_DEFINED = 256
 _MAX_WEIGHT = MAX_DEFINED_WEIGHT // 16
 
 
 class Stream:
-    def __init__(
-        self,
-        channel: grpc.Channel,
-        metadata: Sequence[tuple[str, str]],
-        on_chunk: Callable[[int], None],
-    ) -> None:
-        self._call = Call(channel, _EXECUTE, metadata)
-        self._on_chunk = on_chunk
-        self.cancel = self._call.cancel
-        # Guards all below. gRPC takes one message at a time, and the rest wait here.
+    def __init__(self, wire: Wire, moved: Callable[[int], None]) -> None:
+        """`moved` is told of each piece of an attachment, either way."""
+        self._wire, self.moved, self.cancel = wire, moved, wire.cancel
+        # Guards all below. The wire takes one message at a time, and the rest wait here.
         self._lock = threading.Lock()
         self._is_sending = False
         self._outbox: collections.deque[Request] = collections.deque()
-        self._chunks: Iterator[bytes] | None = None
         # The weights of the programs defined on this stream, least recently used first.
         self._defined: dict[int, int] = {}
         self._defined_weight = 0
@@ -43,37 +32,34 @@ class Stream:
         with self._lock:
             self._outbox.append(request)
             if not self._is_sending:
-                self._is_sending = True
-                self._call.send(self._next_commands())
+                self._send_waiting()
+
+    def sent(self) -> None:
+        with self._lock:
+            self._send_waiting()
+
+    def _send_waiting(self) -> None:
+        self._is_sending = True
+        while self._outbox:
+            message, attachments = self._next_commands()
+            if not self._wire.send(message, attachments, self):
+                return
+        self._is_sending = False
 
     def receive(self) -> tuple[Sequence[pb.Reply], int, Sequence[HostArray]]:
         """Blocks for some replies, with their size and the attachments of the last.
 
         It also keeps the sending going. Only one thread at a time may call it.
         """
-        data = self._call.receive(self._send_more)
+        data = self._wire.receive()
         replies = pb.ExecuteResponse.FromString(data).replies[:]
         if not replies or not replies[-1].attachments:
             return replies, len(data), ()
         arrays = [*map(framing.allocate, replies[-1].attachments)]
-        assembler = framing.Assembler(arrays)
-        while not assembler.is_complete:
-            chunk = framing.chunk_in(self._call.receive(self._send_more))
-            assert chunk is not None
-            assembler.add(chunk)
-            self._on_chunk(len(chunk))
+        self._wire.fill(arrays, self)
         return replies, len(data), arrays
 
-    def _send_more(self) -> None:
-        with self._lock:
-            if self._chunks is not None and (chunk := next(self._chunks, None)) is not None:
-                self._on_chunk(len(chunk))
-                return self._call.send(chunk)
-            self._chunks = None
-            self._is_sending = bool(self._outbox)
-            return self._call.send(self._next_commands()) if self._outbox else None
-
-    def _next_commands(self) -> bytes:
+    def _next_commands(self) -> tuple[bytes, Sequence[HostArray]]:
         """Messages cost more than bytes, so the commands that are waiting go as one."""
         parts: list[bytes] = []
         size = 0
@@ -84,11 +70,10 @@ class Stream:
             parts.append(request.message)
             size += len(request.message)
             if request.sends:
-                self._chunks = itertools.chain.from_iterable(map(framing.chunks, request.sends))
                 break
         if self._is_above(1):
             parts.append(self._forget_oldest())
-        return b"".join(parts)
+        return b"".join(parts), request.sends
 
     def _define(self, request: Request, definition: Definition, parts: list[bytes]) -> int:
         is_new = self._defined.pop(definition.id, None) is None

@@ -1733,6 +1733,58 @@ class ExecuteResponse(_message.Message):
 Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
 
 @_typing.final
+class OpenShortcutRequest(_message.Message):
+    """How the client reaches the server."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """As it was dialled: "host:port" or "unix:path". Through a proxy there is no shortcut."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenShortcutRequest: _TypeAlias = OpenShortcutRequest  # noqa: Y015
+
+@_typing.final
+class OpenShortcutResponse(_message.Message):
+    """Empty if there is no shortcut.
+
+    Connect to the abstract Unix socket "tensord/<socket>", and send the ticket. From then on, each
+    ExecuteRequest or ExecuteResponse follows its length, a little-endian uint32, and its attachments
+    follow it bare. A length with the top bit set is that of an Error, which ends the stream.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOCKET_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    socket: _builtins.str
+    ticket: _builtins.bytes
+    """It is good for one stream, for ten seconds."""
+    def __init__(
+        self,
+        *,
+        socket: _builtins.str = ...,
+        ticket: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["socket", b"socket", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenShortcutResponse: _TypeAlias = OpenShortcutResponse  # noqa: Y015
+
+@_typing.final
 class Command(_message.Message):
     """One transaction. With no action, it releases, pins, and says that the client has the session open.
     A handle is a number of the client's choice that names a tensor which the

@@ -131,6 +131,11 @@ class RuntimeStub(object):
                 request_serializer=tensord_dot_v1_dot_runtime__pb2.ExecuteRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_runtime__pb2.ExecuteResponse.FromString,
                 _registered_method=True)
+        self.OpenShortcut = channel.unary_unary(
+                '/tensord.v1.Runtime/OpenShortcut',
+                request_serializer=tensord_dot_v1_dot_runtime__pb2.OpenShortcutRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_runtime__pb2.OpenShortcutResponse.FromString,
+                _registered_method=True)
 
 
 class RuntimeServicer(object):
@@ -279,6 +284,14 @@ class RuntimeServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenShortcut(self, request, context):
+        """Asks for a quicker way to the same stream, for a client on the server's machine. That stream
+        has the metadata of this call. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RuntimeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -371,6 +384,11 @@ def add_RuntimeServicer_to_server(servicer, server):
                     servicer.Execute,
                     request_deserializer=tensord_dot_v1_dot_runtime__pb2.ExecuteRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_runtime__pb2.ExecuteResponse.SerializeToString,
+            ),
+            'OpenShortcut': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenShortcut,
+                    request_deserializer=tensord_dot_v1_dot_runtime__pb2.OpenShortcutRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_runtime__pb2.OpenShortcutResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -866,6 +884,33 @@ class Runtime(object):
             '/tensord.v1.Runtime/Execute',
             tensord_dot_v1_dot_runtime__pb2.ExecuteRequest.SerializeToString,
             tensord_dot_v1_dot_runtime__pb2.ExecuteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenShortcut(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensord.v1.Runtime/OpenShortcut',
+            tensord_dot_v1_dot_runtime__pb2.OpenShortcutRequest.SerializeToString,
+            tensord_dot_v1_dot_runtime__pb2.OpenShortcutResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -68,7 +68,7 @@ class Attachments:
 
 
 class MappedFile(mmap.mmap):
-    """A read-only map whose pages leave the process as `chunks` sends them.
+    """A read-only map whose pages leave the process as they are sent.
 
     Only such a map is safe to treat so: a private one would lose what was written to it.
     """
@@ -93,8 +93,13 @@ class MappedFile(mmap.mmap):
 
 
 def chunks(array: HostArray) -> Iterator[bytes]:
-    """The messages that carry an array of any layout, which is converted a piece at a time."""
-    pieces = np.nditer(  # type: ignore[call-overload]
+    """The messages that carry an array."""
+    return (b"".join((_chunk_header(len(piece)), piece)) for piece in pieces(array))
+
+
+def pieces(array: HostArray) -> Iterator[memoryview]:
+    """The bytes of an array of any layout. Each piece is valid until the next is asked for."""
+    parts = np.nditer(  # type: ignore[call-overload]
         array,
         flags=["external_loop", "buffered", "zerosize_ok"],
         op_flags=[["readonly", "contig"]],
@@ -103,13 +108,11 @@ def chunks(array: HostArray) -> Iterator[bytes]:
         buffersize=CHUNK_BYTES // array.itemsize,
     )
     mapped, address = MappedFile.behind(array), array.ctypes.data
-    for piece in pieces:
-        data = piece.view(np.uint8)
-        message = b"".join((_chunk_header(len(data)), data))
+    for part in parts:
+        yield part.view(np.uint8).data
         if mapped is not None:
-            mapped.drop(address, len(data))
-            address += len(data)
-        yield message
+            mapped.drop(address, part.nbytes)
+            address += part.nbytes
 
 
 def _chunk_header(size: int) -> bytes:

@@ -37,7 +37,7 @@ def connected(address: str, timeout: float = 3600) -> "Iterator[tensord.Client]"
 
     import tensord
 
-    files = {
+    files: dict[str, Any] = {
         k: os.environ.get(f"TENSORD_{k.upper()}") for k in ("ca_file", "cert_file", "key_file")
     }
     try:

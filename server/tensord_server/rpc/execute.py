@@ -52,6 +52,7 @@ class Stream:
         self._answered = asyncio.Event()
         # Quick commands are answered as they are taken, and their replies then need no task.
         self._is_taking = False
+        self._turn_ends = 0.0
         self._is_writing = False
         self._writer: asyncio.Task[None] | None = None
 
@@ -64,9 +65,8 @@ class Stream:
             self._is_accepting = False
             while self._unanswered:
                 await self._next_answer()
-            if not reading.done():
+            if not (reading.done() and reading.result()):
                 raise ending.result()
-            reading.result()
         finally:
             reading.cancel()
             self._demand.withdraw()
@@ -78,16 +78,21 @@ class Stream:
 
     # Commands
 
-    async def _read(self) -> None:
-        await self._wire.write(b"")
-        while (data := await self._wire.read()) is not None:
-            if self._is_accepting:
-                try:
-                    await self._take_all(data)
-                finally:
-                    self._is_taking = False
-                    if self._outbox:
-                        await self._flush()
+    async def _read(self) -> bool:
+        """Whether it took every command that the client had."""
+        wire = self._wire
+        await wire.write(b"")
+        try:
+            while (data := await wire.read()) is not None:
+                if not self._is_accepting:
+                    return False
+                await self._take_all(data)
+                if self._outbox and not wire.has_more:
+                    await self._flush()
+                self._is_taking = self._is_taking and wire.has_more
+            return self._is_accepting
+        finally:
+            self._stop_taking()
 
     async def _take_all(self, data: bytes) -> None:
         message: pb.ExecuteRequest = parse(pb.ExecuteRequest, data)
@@ -95,15 +100,16 @@ class Stream:
             raise misplaced_chunk()
         for id_ in message.define:
             self._definitions.define(id_, message.define[id_])
-        deadline, commands = time.monotonic() + TURN_SECONDS, message.commands
+        commands = message.commands
+        if not self._is_taking:
+            self._turn_ends = time.monotonic() + TURN_SECONDS
         # A lone command on a quiet stream is the usual case, and too small to matter.
         is_negligible = len(data) <= SMALL_MESSAGE_BYTES and len(commands) + self._unanswered < 16
         size = len(data) + _COMMAND_BYTES * min(len(commands), MAX_UNANSWERED)
         charge = None if is_negligible else Charge(self, size)
         for number, command in enumerate(commands, 1):
-            if self._unanswered and (self._is_ahead or time.monotonic() > deadline):
+            if self._unanswered and (self._is_ahead or time.monotonic() > self._turn_ends):
                 await self._pause()
-                deadline = time.monotonic() + TURN_SECONDS
             if not command.attachments:
                 self._take(command, self._context(command, charge))
             elif number < len(commands):
@@ -127,6 +133,7 @@ class Stream:
         await asyncio.sleep(0)
         while self._unanswered and self._is_ahead:
             await self._next_answer()
+        self._turn_ends = time.monotonic() + TURN_SECONDS
 
     async def _take_upload(self, command: pb.Command) -> None:
         await self._flush()
@@ -135,7 +142,9 @@ class Stream:
         try:
             self._memory.check(size, "the upload")
         except Error as error:
-            return self._take(command, context, error.with_traceback(None))
+            self._take(command, context, error.with_traceback(None))
+            await self._flush()
+            return await self._wire.skip(sum(command.attachments))
         context.charge = Charge(self._memory, size)
         context.received = [*map(framing.allocate, command.attachments)]
         if await self._wire.fill(context.received):
@@ -164,7 +173,12 @@ class Stream:
     def _deliver(self, packet: Packet) -> None:
         self._outbox.append(packet)
         self._held_bytes += len(packet.message)
-        if not (self._is_taking or self._is_writing):
+        if not self._is_taking:
+            self._stop_taking()
+
+    def _stop_taking(self) -> None:
+        self._is_taking = False
+        if self._outbox and not self._is_writing:
             self._is_writing = True
             self._writer = asyncio.create_task(self._write())
 

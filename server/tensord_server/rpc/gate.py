@@ -1,6 +1,7 @@
 """What every call passes on its way in and out: its token, its span, and its status."""
 
 import asyncio
+import functools
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
@@ -52,32 +53,42 @@ class Gate:
     def stream(
         self, interface: str, serve: Callable[[Rpc, Caller, Ending], Awaitable[None]]
     ) -> Handler:
-        """`serve` makes a span for each request. The stream's own counts only if it fails."""
-
         async def handle(_: object, rpc: Rpc) -> None:
-            span, headers = Span(interface, "stream", _STRANGER), headers_of(rpc)
-            authorization = headers.get("authorization", "")
-            # Only a part of the client's name, since the whole gives access to its handles.
-            client = headers.get("tensord-client", "")[:8]
-            id_ = _request_id(headers) or (client if client.isalnum() else secrets.token_hex(4))
-            ending: Ending = asyncio.get_running_loop().create_future()
-            OPEN_STREAMS[interface] += 1
-            try:
-                self._streams[ending] = authorization, self._admit(span, authorization, id_)
-                if self.is_draining:
-                    self.drain()
-                await serve(rpc, span.caller, ending)
-            except Exception as exception:
-                if self.is_draining and isinstance(exception, UnavailableError):
-                    await _abort(rpc, exception)
-                error = span.fail(exception, peer=rpc.peer())
-                span.end()
+            work = functools.partial(serve, rpc)
+            if error := await self.pass_stream(interface, headers_of(rpc), rpc.peer(), work):
                 await _abort(rpc, error)
-            finally:
-                OPEN_STREAMS[interface] -= 1
-                self._streams.pop(ending, None)
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def pass_stream(
+        self,
+        interface: str,
+        headers: Mapping[str, str],
+        peer: str,
+        serve: Callable[[Caller, Ending], Awaitable[None]],
+    ) -> Error | None:
+        """`serve` makes a span for each request. The stream's own counts only if it fails."""
+        span, authorization = Span(interface, "stream", _STRANGER), headers.get("authorization", "")
+        # Only a part of the client's name, since the whole gives access to its handles.
+        client = headers.get("tensord-client", "")[:8]
+        id_ = _request_id(headers) or (client if client.isalnum() else secrets.token_hex(4))
+        ending: Ending = asyncio.get_running_loop().create_future()
+        OPEN_STREAMS[interface] += 1
+        try:
+            self._streams[ending] = authorization, self._admit(span, authorization, id_)
+            if self.is_draining:
+                self.drain()
+            await serve(span.caller, ending)
+        except Exception as exception:
+            if self.is_draining and isinstance(exception, UnavailableError):
+                return exception
+            error = span.fail(exception, peer=peer)
+            span.end()
+            return error
+        finally:
+            OPEN_STREAMS[interface] -= 1
+            self._streams.pop(ending, None)
+        return None
 
     def drain(self) -> None:
         """Makes each stream end once the requests that it has brought are answered."""

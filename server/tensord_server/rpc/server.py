@@ -1,5 +1,6 @@
 """Puts the parts together, serves, and shuts down cleanly."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -63,6 +64,9 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
     await library.load_all()
     runtime = Runtime(registry, engine, library, gate)
     runtime.add_to(server)
+    # Replicas are reached through their proxy, and what was promised TLS never goes in the clear.
+    if not (settings.store or settings.tls_cert):
+        await runtime.shortcuts.listen(listener.address)
     inference = Inference(registry, library, engine, gate)
     inference.add_to(server)
     checks = health.aio.HealthServicer()
@@ -81,6 +85,6 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
         probes.is_ready = False
         await checks.enter_graceful_shutdown()
         gate.drain()
-        await server.stop(_DRAIN_SECONDS)
+        await asyncio.gather(server.stop(_DRAIN_SECONDS), runtime.shortcuts.drain(_DRAIN_SECONDS))
         engine.close()
         await store.close()

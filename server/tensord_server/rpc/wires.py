@@ -16,11 +16,18 @@ from tensord_server.rpc.gate import Rpc
 class Wire(Protocol):
     """A client that dies can look like one that has ended its side."""
 
+    @property
+    def has_more(self) -> bool:
+        """Whether `read` would return at once. It may err towards False."""
+
     async def read(self) -> bytes | None:
-        """The next message, or None at the end. It skips the chunks of a refused upload."""
+        """The next message, or None at the end."""
 
     async def fill(self, attachments: Sequence[HostArray]) -> bool:
         """Reads the bytes of the last message's attachments. False if the end came first."""
+
+    async def skip(self, size: int) -> None:
+        """In place of `fill`, for an upload that is refused."""
 
     async def write(self, message: bytes, attachments: Sequence[HostArray] = ()) -> None:
         """Does nothing if the client is gone. Its sessions keep the replies for when it resends."""
@@ -31,6 +38,8 @@ def misplaced_chunk() -> InvalidArgumentError:
 
 
 class GrpcWire:
+    has_more = False
+
     def __init__(self, rpc: Rpc) -> None:
         self._rpc = rpc
 
@@ -49,6 +58,9 @@ class GrpcWire:
                 raise misplaced_chunk()
             assembler.add(chunk)
         return True
+
+    async def skip(self, size: int) -> None:
+        """`read` drops any chunk that no upload waits for."""
 
     async def write(self, message: bytes, attachments: Sequence[HostArray] = ()) -> None:
         with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
