@@ -532,6 +532,7 @@ class CreateSessionRequest(_message.Message):
     MUST_EXIST_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     COMPILE_FIELD_NUMBER: _builtins.int
+    ROUTE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Empty for a scratch session."""
     parent: _builtins.str
@@ -546,6 +547,8 @@ class CreateSessionRequest(_message.Message):
     """"auto" (the default), "strict" or "never". It is set when the session is created; commands on the
     stream carry their own.
     """
+    route: _builtins.str
+    """For a scratch session behind a proxy: the routing key of this call. Its id will start with it."""
     def __init__(
         self,
         *,
@@ -554,10 +557,11 @@ class CreateSessionRequest(_message.Message):
         must_exist: _builtins.bool = ...,
         ttl_seconds: _builtins.float | None = ...,
         compile: _builtins.str = ...,
+        route: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "compile", b"compile", "must_exist", b"must_exist", "name", b"name", "parent", b"parent", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "compile", b"compile", "must_exist", b"must_exist", "name", b"name", "parent", b"parent", "route", b"route", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
@@ -2120,6 +2124,7 @@ class Reply(_message.Message):
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     CREATE_SESSION_FIELD_NUMBER: _builtins.int
     CLOSE_SESSION_FIELD_NUMBER: _builtins.int
     DELETE_SESSION_FIELD_NUMBER: _builtins.int
@@ -2139,6 +2144,8 @@ class Reply(_message.Message):
     PUBLISH_FIELD_NUMBER: _builtins.int
     CALL_MODEL_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
+    replica: _builtins.str
+    """If the server is one of several replicas: which, in replies to commands without a session."""
     @_builtins.property
     def attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sizes of the attachments that follow. Such a reply is the last of its message."""
@@ -2194,6 +2201,7 @@ class Reply(_message.Message):
         attachments: _abc.Iterable[_builtins.int] | None = ...,
         results: _abc.Iterable[_builtins.bytes] | None = ...,
         error: Global___Error | None = ...,
+        replica: _builtins.str = ...,
         create_session: Global___CreateSessionResponse | None = ...,
         close_session: Global___CloseSessionResponse | None = ...,
         delete_session: Global___DeleteSessionResponse | None = ...,
@@ -2215,7 +2223,7 @@ class Reply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "call_model", b"call_model", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "publish", b"publish", "read_variable", b"read_variable", "reset_model", b"reset_model", "response", b"response", "run", b"run", "run_op", b"run_op", "unload_model", b"unload_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "attachments", b"attachments", "call_model", b"call_model", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "publish", b"publish", "read_variable", b"read_variable", "reset_model", b"reset_model", "response", b"response", "results", b"results", "run", b"run", "run_op", b"run_op", "sequence", b"sequence", "unload_model", b"unload_model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign_variable", b"assign_variable", "attachments", b"attachments", "call_model", b"call_model", "close_session", b"close_session", "create_session", b"create_session", "delete_session", b"delete_session", "delete_variable", b"delete_variable", "error", b"error", "get_stats", b"get_stats", "list_cache", b"list_cache", "list_models", b"list_models", "list_sessions", b"list_sessions", "list_variables", b"list_variables", "load_model", b"load_model", "publish", b"publish", "read_variable", b"read_variable", "replica", b"replica", "reset_model", b"reset_model", "response", b"response", "results", b"results", "run", b"run", "run_op", b"run_op", "sequence", b"sequence", "unload_model", b"unload_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["create_session", "close_session", "delete_session", "list_sessions", "assign_variable", "read_variable", "delete_variable", "list_variables", "run_op", "run", "get_stats", "list_cache", "list_models", "load_model", "unload_model", "reset_model", "publish", "call_model"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015

@@ -278,7 +278,8 @@ class RuntimeServicer(object):
         that had applied gets its first reply. A failed command does not end the stream. The scratch
         sessions that a client has used are kept for as long as it has a stream open. The metadata
         `tensord-resent` may give the last sequence sent on earlier streams; if the server cannot tell
-        whether such a command had applied, it answers UNAVAILABLE.
+        whether such a command had applied, it answers UNAVAILABLE. A replica that finds a session
+        changed by another ends the stream with UNAVAILABLE, to have the unanswered commands resent.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -15,6 +15,7 @@ app = typer.Typer(
 app.command("serve")(serve.serve)
 app.command("health")(health.health)
 app.command("sessions")(reports.sessions)
+app.command("top")(top.top)
 app.command("vars")(variables.list_)
 app.command("get")(variables.get)
 # A negative number is a value, not an option.

@@ -1,6 +1,5 @@
 """What each command does. The unary calls and the stream share these."""
 
-import functools
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -15,9 +14,10 @@ from tensord_server.rpc.context import Context
 from tensord_server.rpc.model_actions import ModelActions
 from tensord_server.serving.library import Library
 from tensord_server.sessions.graphs import Lowerings, tensors_of
-from tensord_server.sessions.registry import Registry
+from tensord_server.sessions.registry import Opening, Registry
 from tensord_server.sessions.session import Session
 from tensord_server.sessions.state import Value
+from tensord_server.telemetry.metrics import EVENTS
 
 # These work on a durable session that is not in memory, or is too damaged to load.
 NEED_NO_VARIABLES = ("close_session", "delete_session")
@@ -41,7 +41,7 @@ class Actions(ModelActions):
 
     def __init__(self, registry: Registry, engine: Engine, library: Library) -> None:
         super().__init__(engine, library)
-        self._registry, self._store = registry, registry.durability.store
+        self._registry = registry
         self._lowerings = Lowerings(engine)
 
     def for_server(
@@ -51,6 +51,21 @@ class Actions(ModelActions):
         method = action if action in _FOR_SERVER else None if session else _ALONE.get(action)
         return None if method is None else getattr(self, method)
 
+    def is_ready(self, tenant: str, action: str, request: Any, sessions: Sequence[str]) -> bool:
+        """Whether the sessions and the model that a command names need no `get_ready`."""
+        for reference in sessions:
+            if self._registry.is_missing(tenant, reference):
+                return False
+        return self.renewal(tenant, action, request) is None
+
+    async def get_ready(
+        self, tenant: str, action: str, request: Any, sessions: Sequence[str]
+    ) -> None:
+        if (renewal := self.renewal(tenant, action, request)) is not None:
+            await renewal
+        for reference in sessions:
+            await self._registry.fetch(tenant, reference)
+
     # The server
 
     async def create_session(
@@ -59,36 +74,29 @@ class Actions(ModelActions):
         if request.parent:
             context.demand.memory.check_overdraft("the fork")
         ttl = request.ttl_seconds if request.HasField("ttl_seconds") else None
-        session = await self._registry.open(
-            context.tenant, request.name, request.parent, request.must_exist, ttl, request.compile
+        opening = Opening(
+            request.name, request.parent, request.must_exist, ttl, request.compile, request.route
         )
+        session = await self._registry.open(context.tenant, opening)
         if context.client:
             is_new = context.client not in session.visitors
             visitor = self._registry.clients.visitor(session, context.client)
             visitor.opens += 1
             visitor.is_guest = visitor.is_guest or (is_new and bool(request.name))
-        listing = functools.partial(
-            self.list_variables, context, session, pb.ListVariablesRequest()
-        )
-        listed = await self._registry.in_turn(session, listing)
-        return pb.CreateSessionResponse(session=session.id, variables=listed.variables)
+        variables = await self._registry.read(session, lambda: values.encode_types(session.types))
+        return pb.CreateSessionResponse(session=session.id, variables=variables)
 
     async def list_sessions(self, context: Context, _: object) -> pb.ListSessionsResponse:
         response = pb.ListSessionsResponse()
-        sessions = self._registry.of_tenant(context.tenant)
-        totals = {s.id: (len(s.types), s.variable_bytes) for s in sessions if s.is_resident}
-        if unloaded := [session.id for session in sessions if session.id not in totals]:
-            stored = await self._engine.in_thread(self._store.reader.totals, unloaded)
-            totals |= zip(unloaded, stored, strict=True)
-        for session in sessions:
+        for description, totals, session in await self._registry.listing(context.tenant):
             response.sessions.add(
-                id=session.id,
-                name=session.name,
-                parent=session.parent,
-                ttl_seconds=session.ttl,
-                variables=totals[session.id][0],
-                variable_bytes=totals[session.id][1],
-                counters={**session.counters, "queued": len(session.queue)},
+                id=description.id,
+                name=description.name,
+                parent=description.parent,
+                ttl_seconds=description.ttl,
+                variables=totals.variables,
+                variable_bytes=totals.variable_bytes,
+                counters={**session.counters, "queued": len(session.queue)} if session else {},
             )
         return response
 
@@ -115,7 +123,7 @@ class Actions(ModelActions):
         counters = {
             "sessions": len(sessions),
             "variable_bytes": sum(storage.nbytes for storage in storages),
-            "commits": self._store.transactions,
+            "commits": EVENTS[context.tenant]["commits"],
             "cache_entries": sum(e.tenant == context.tenant for e in cache.entries.values()),
         }
         return pb.GetStatsResponse(

@@ -103,7 +103,7 @@ class Call:
             for lender, references in wanted.items():
                 session = registry.find(context.tenant, lender)
                 lend = functools.partial(_lend, context.client, references, session)
-                self._loans.append(registry.in_turn(session, lend))
+                self._loans.append(registry.read(session, lend))
 
     async def perform(
         self, engine: Engine, context: Context, session: Session, reply: pb.Reply
@@ -122,6 +122,8 @@ class Call:
         resident: dict[int, Buffer] = {}
         if self._references:
             resident = await self._resident(visitor, types)
+            # A lender may have had to take back an earlier command of this stream.
+            context.demand.check()
             types = [type_ for position, type_ in enumerate(types) if position not in resident]
             sent_bytes = sum(type_.nbytes for type_ in types)
         memory.check(sent_bytes, "the call")
@@ -155,7 +157,7 @@ class Call:
         return found
 
 
-async def _lend(client: str, wanted: list[pb.Call.Reference], lender: Session) -> dict[int, Buffer]:
+def _lend(client: str, wanted: list[pb.Call.Reference], lender: Session) -> dict[int, Buffer]:
     def tensor(reference: pb.Call.Reference) -> Buffer:
         if reference.handle:
             return lender.visitors.get(client, Visitor()).handle(reference.handle)

@@ -27,21 +27,26 @@ from tensord_server.engine.engine import Engine
 from tensord_server.rpc.actions import NEED_NO_VARIABLES, STEPS, Actions
 from tensord_server.rpc.calls import Call, Definition
 from tensord_server.rpc.context import Context
-from tensord_server.rpc.span import Span
+from tensord_server.sessions.conflicts import despite_conflicts
 from tensord_server.sessions.registry import Registry, check_mode
 from tensord_server.sessions.session import Session
-from tensord_server.sessions.state import Visitor
-from tensord_server.store.store import Outcome
+from tensord_server.sessions.state import NO_CHANGE, Visitor
+from tensord_server.store.changes import ConflictError
 
 Deliver: TypeAlias = Callable[[Packet], None]
 
+# In place of a reply: another replica has changed the session, so the command did not count. Its
+# inputs may have been overwritten by now, so the stream ends and the client sends it again.
+RESEND = Packet(b"")
+
 _REMEMBERED_CHAINS = 16
-_WAIT_FOR_COMMITS = ("list_variables", "get_stats", "close_session")
+_WAIT_FOR_COMMITS = ("list_variables", "get_stats", *NEED_NO_VARIABLES)
 
 
 class Commands:
     def __init__(self, actions: Actions, registry: Registry, engine: Engine) -> None:
         self._actions, self._registry, self._engine = actions, registry, engine
+        self._durability = registry.durability
         # These have no session to keep their replies in.
         self._remembered: cachetools.LRUCache[tuple[str, int], asyncio.Future[Packet]] = (
             cachetools.LRUCache(1024)
@@ -81,12 +86,15 @@ class Commands:
                 self._remembered[key] = task
             task.add_done_callback(lambda done: deliver(done.result()))
         elif action is None and not command.session:
-            deliver(_packet(*_new_reply(command), context))
+            message, reply = _new_reply(command)
+            reply.replica = self._registry.replica
+            deliver(_packet(message, reply, context))
         else:
             try:
                 session = self._registry.find(context.tenant, command.session)
             except Error as error:
-                return deliver(self._not_run(command, context, error))
+                cause = definition if isinstance(definition, UnavailableError) else error
+                return deliver(self._not_run(command, context, cause))
             work: Call | Error | None = definition if isinstance(definition, Error) else None
             try:
                 # Behind others, a command could not be refused both quickly and in order.
@@ -105,10 +113,12 @@ class Commands:
     async def _for_server(self, command: pb.Command, context: Context, perform: Any) -> Packet:
         action = command.WhichOneof("action") or ""
         message, reply = _new_reply(command)
+        request, reply.replica = getattr(command, action), self._registry.replica
         context.charge = None
         try:
             with context.demand if action in STEPS else contextlib.nullcontext():
-                _set_response(reply, action, await perform(context, getattr(command, action)))
+                response = await despite_conflicts(lambda: perform(context, request))
+            _set_response(reply, action, response)
         except Exception as error:
             return failure(command.sequence, context.span.fail(error))
         return _packet(message, reply, context)
@@ -125,10 +135,16 @@ class Commands:
         sequence, client = command.sequence, context.client
         visitor = session.visitors.get(client)
         is_repeat = visitor is not None and sequence <= visitor.sequence
-        if session.journal is not None and (is_repeat or action in _WAIT_FOR_COMMITS):
-            # These must not fail with a commit that they have no part in.
-            await self._registry.durability.settle(session)
         needs_variables = action not in NEED_NO_VARIABLES and (action or command.pins)
+        if (journal := session.journal) is None:
+            pass
+        elif is_repeat or action in _WAIT_FOR_COMMITS or journal.log.error:
+            # These must not fail with a commit that they have no part in.
+            await self._durability.settle(session)
+            is_repeat = visitor is not None and sequence <= visitor.sequence
+        elif context.is_resent:
+            # It may have applied on another replica.
+            await self._durability.verify(session)
         if session.fate is not None or (
             needs_variables and not is_repeat and not session.is_resident
         ):
@@ -154,6 +170,10 @@ class Commands:
         except Error as error:
             # Not recorded, so a resend may still run it.
             return deliver(failure(sequence, context.span.fail(error)))
+        undo = None
+        if session.journal is not None and self._registry.replica:
+            # For when the session is unloaded, as later commands may be running until then.
+            undo = functools.partial(session.journal.undo.append, visitor.checkpoint())
         try:
             _prepare(command, session, visitor)
             message, reply = _new_reply(command)
@@ -172,8 +192,13 @@ class Commands:
             packet = _packet(message, reply, context)
         except DroppedError as error:
             return deliver(failure(sequence, context.span.fail(error)))
+        except ConflictError:
+            return deliver(RESEND)
         except Exception as error:
             packet = _refusal(command, context.span.fail(error), session, visitor)
+            if undo and context.is_resent:
+                # Else a paused replica that has it too could still wake up and apply it.
+                session.change = session.change or NO_CHANGE
         if action == "delete_session" and session.fate is not None:
             self._deletions.append((client, sequence))
         if is_recorded:
@@ -181,19 +206,35 @@ class Commands:
         session.last_used = time.monotonic()
         if session.journal is None or not is_recorded:
             return deliver(packet)
-
-        outcome, must_wait = self._registry.durability.commit(session, client)
-        if outcome is None:
-            return deliver(packet)
-        outcome.add_done_callback(
-            functools.partial(_land, context.span, visitor, sequence, packet, deliver)
-        )
-        if must_wait:
-            await outcome
+        answer = functools.partial(self._answer, command, context, packet, deliver, undo)
+        if commit := self._durability.end_job(
+            session, answer, client, reveals=bool(needs_variables)
+        ):
+            await commit
         return None
 
+    def _answer(
+        self,
+        command: pb.Command,
+        context: Context,
+        packet: Packet,
+        deliver: Deliver,
+        undo: Callable[[], None] | None,
+        error: Error | None,
+    ) -> None:
+        """Delivers a reply that was held for its commit, or the commit's error in its place."""
+        if error is not None:
+            packet = self._not_run(command, context, error)
+            if undo is not None:
+                undo()
+            elif context.visitor is not None and command.sequence in context.visitor.replies:
+                context.visitor.replies[command.sequence] = packet
+        deliver(packet)
+
     def _not_run(self, command: pb.Command, context: Context, error: Exception) -> Packet:
-        """The reply to a command whose session is gone or cannot be loaded."""
+        """The reply to a command whose session is gone, or cannot be loaded or written."""
+        if isinstance(error, ConflictError):
+            return RESEND
         if not isinstance(error, NotFoundError):
             if context.is_resent:
                 cause = context.span.fail(error)
@@ -231,17 +272,6 @@ def _refusal(command: pb.Command, error: Error, session: Session, visitor: Visit
         visitor.broken_chains = (command.chain, *visitor.broken_chains[:_REMEMBERED_CHAINS])
     listing = pb.ListVariablesResponse(variables=encode_types(session.types))
     return failure(command.sequence, error, list_variables=listing)
-
-
-def _land(
-    span: Span, visitor: Visitor, sequence: int, packet: Packet, deliver: Deliver, outcome: Outcome
-) -> None:
-    """Delivers a reply that was held for its commit, or the commit's error in its place."""
-    if (error := outcome.result()) is not None:
-        packet = failure(sequence, span.fail(error))
-        if sequence in visitor.replies:
-            visitor.replies[sequence] = packet
-    deliver(packet)
 
 
 def _new_reply(command: pb.Command) -> tuple[pb.ExecuteResponse, pb.Reply]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tensord.ir.errors import Error, InvalidArgumentError
+from tensord.ir.errors import Error, InvalidArgumentError, UnavailableError
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
 from tensord.wire.framing import Attachments, Packet
@@ -14,7 +14,7 @@ from tensord_server.engine.budget import Charge
 from tensord_server.engine.demand import SMALL_MESSAGE_BYTES, Demand
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.calls import Definition, Definitions
-from tensord_server.rpc.commands import Commands
+from tensord_server.rpc.commands import RESEND, Commands
 from tensord_server.rpc.context import Context
 from tensord_server.rpc.gate import Ending
 from tensord_server.rpc.span import Span
@@ -44,6 +44,8 @@ class Stream:
         self._commands, self._demand, self._memory = commands, demand, demand.memory
         # Once false, commands are dropped unanswered, and their client will send them again.
         self._is_accepting = True
+        # Once done, so are replies, since none may overtake that of a command to be resent.
+        self._cut: Ending = asyncio.get_running_loop().create_future()
         resent = headers.get("tensord-resent", "")
         self._resent = int(resent[:20]) if resent.isascii() and resent.isdigit() else 0
         self._definitions = Definitions(demand.memory)
@@ -60,11 +62,13 @@ class Stream:
         """Until the client ends its side or it must end, and all that was taken is answered."""
         reading = asyncio.ensure_future(self._read())
         try:
-            ends: list[asyncio.Future[Any]] = [reading, ending]
+            ends: list[asyncio.Future[Any]] = [reading, ending, self._cut]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             self._is_accepting = False
             while self._unanswered:
                 await self._next_answer()
+            if self._cut.done():
+                raise self._cut.result()
             if not (reading.done() and reading.result()):
                 raise ending.result()
         finally:
@@ -171,6 +175,11 @@ class Stream:
     # Replies
 
     def _deliver(self, packet: Packet) -> None:
+        if packet is RESEND and not self._cut.done():
+            self._cut.set_result(UnavailableError("another replica has used a session; resend"))
+            self._demand.withdraw()
+        if self._cut.done():
+            packet = RESEND
         self._outbox.append(packet)
         self._held_bytes += len(packet.message)
         if not self._is_taking:

@@ -1,5 +1,6 @@
 """The commands that concern models."""
 
+import asyncio
 import functools
 from typing import Any
 
@@ -22,11 +23,19 @@ class ModelActions:
     def __init__(self, engine: Engine, library: Library) -> None:
         self._engine, self._library = engine, library
 
+    def renewal(self, tenant: str, action: str, request: Any) -> asyncio.Future[None] | None:
+        """What a command that concerns models must wait for before it arrives, if anything."""
+        if action in ("list_models", "unload_model", "publish"):
+            return self._library.renewal(tenant)
+        return (
+            self._library.renewal(tenant, request.model) if _calls_model(action, request) else None
+        )
+
     def bind_model(
         self, action: str, context: Context, session: Session | None, request: Any
     ) -> None:
         """Call it as a command arrives."""
-        if action in ("call_model", "reset_model") or (action == "run" and request.model):
+        if _calls_model(action, request):
             model = self._library.find(context.tenant, request.model)
             context.model = model.bind(session, context.demand, resets=action == "reset_model")
 
@@ -128,6 +137,10 @@ class ModelActions:
                 entry.tensor, tensor.type, {} if entry.handle else context.elements(tensor)
             )
         return results
+
+
+def _calls_model(action: str, request: Any) -> bool:
+    return action in ("call_model", "reset_model") or bool(action == "run" and request.model)
 
 
 def _bound(context: Context) -> ModelCall:

@@ -15,6 +15,7 @@ from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.commands import Commands
 from tensord_server.rpc.execute import Stream
 from tensord_server.rpc.gate import Ending, Gate, Rpc, headers_of
+from tensord_server.rpc.lookups import ReplicaCommands
 from tensord_server.rpc.shortcut import Shortcuts
 from tensord_server.rpc.span import Span
 from tensord_server.rpc.unary import SERVICE, UnaryCalls, parse
@@ -28,7 +29,8 @@ class Runtime:
         self._registry, self._engine, self._gate = registry, engine, gate
         actions = Actions(registry, engine, library)
         self._unary = UnaryCalls(actions, registry, engine, gate)
-        self._commands = Commands(actions, registry, engine)
+        commands = ReplicaCommands if registry.replica else Commands
+        self._commands = commands(actions, registry, engine)
         self.shortcuts = Shortcuts(self._take_shortcut)
 
     def add_to(self, server: grpc.aio.Server) -> None:

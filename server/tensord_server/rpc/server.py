@@ -21,17 +21,20 @@ from tensord_server.rpc.unary import SERVICE
 from tensord_server.serving.library import Library
 from tensord_server.sessions.durability import Durability
 from tensord_server.sessions.registry import Registry
-from tensord_server.store.store import Store
+from tensord_server.sessions.replica import ReplicaRegistry
+from tensord_server.store.opening import open_store
 from tensord_server.telemetry.exposition import Levels, exposition
 
 _DRAIN_SECONDS = 25
+# A replica goes on serving this long after it says that it is stopping, so that its proxy notices.
+_NOTICE_SECONDS = 1.5
 
 
 @contextlib.asynccontextmanager
 async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]:
     """Serves for the length of the block, then lets the steps under way finish."""
     server, gate, probes = listener.server, listener.gate, listener.probes
-    store = Store(settings.data / "store.db")
+    store = open_store(settings.data, settings.store)
     disk = DiskCache(settings.data / "compiled")
     cache = CompileCache(
         settings.cache_entries, settings.max_compile_seconds, disk, threads=max(settings.cpus, 2)
@@ -41,7 +44,7 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
     engine = Engine(
         budget, Backlog(settings.max_queued), cache, settings.cpus + 4, settings.max_step_work
     )
-    registry = Registry(
+    registry = (ReplicaRegistry if store.is_shared else Registry)(
         settings.max_sessions, settings.max_tenant_sessions, Durability(store, engine)
     )
     library = Library(registry, engine, settings.models, settings.model, settings.cpus)
@@ -84,6 +87,8 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
     finally:
         probes.is_ready = False
         await checks.enter_graceful_shutdown()
+        if store.is_shared:
+            await asyncio.sleep(_NOTICE_SECONDS)
         gate.drain()
         await asyncio.gather(server.stop(_DRAIN_SECONDS), runtime.shortcuts.drain(_DRAIN_SECONDS))
         engine.close()

@@ -16,6 +16,7 @@ from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
 from tensord_server.rpc.context import Context
 from tensord_server.rpc.gate import Gate, Handler, Rpc
 from tensord_server.rpc.span import Span
+from tensord_server.sessions.conflicts import despite_conflicts
 from tensord_server.sessions.registry import Registry
 
 T = TypeVar("T")
@@ -37,15 +38,26 @@ class UnaryCalls:
         action = re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower()
         request_type = getattr(pb, method.input_type.name)
         is_counted = action not in _NEVER_REFUSED
+        start = self._start_on_replica if self._registry.replica else self._start
 
         async def answer(rpc: Rpc, span: Span, data: bytes) -> bytes:
             demand = self._engine.demand(span.caller.tenant, rpc.time_remaining())
             context = Context(span, demand, demand.hold(len(data)))
             with demand if is_counted else contextlib.nullcontext():
-                future = self._start(action, context, parse(request_type, data))
+                future = start(action, context, parse(request_type, data))
                 return (await outcome_of(future, demand)).SerializeToString()
 
         return self._gate.unary("unary", action, answer)
+
+    def _start_on_replica(
+        self, action: str, context: Context, request: Any
+    ) -> asyncio.Future[Message]:
+        async def attempt() -> Message:
+            sessions = [getattr(request, "session", "")]
+            await self._actions.get_ready(context.tenant, action, request, sessions)
+            return await self._start(action, context, request)
+
+        return asyncio.ensure_future(despite_conflicts(attempt))
 
     def _start(self, action: str, context: Context, request: Any) -> asyncio.Future[Message]:
         if server_action := self._actions.for_server(action, getattr(request, "session", "")):

@@ -5,6 +5,7 @@ A call is bound to a model when it arrives, so replacing or dropping one here fa
 
 import asyncio
 import collections
+import contextlib
 import logging
 import re
 import secrets
@@ -22,9 +23,11 @@ from tensord.wire.graphs import decode_program
 from tensord_server.engine.engine import Engine, Runnable
 from tensord_server.models import files
 from tensord_server.serving.files import FileModel
+from tensord_server.serving.leases import LEASE_SECONDS, Leases
 from tensord_server.serving.model import Model
 from tensord_server.serving.published import PublishedFunction
-from tensord_server.sessions.registry import Registry
+from tensord_server.sessions.registry import Opening, Registry
+from tensord_server.store.changes import ConflictError
 
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 # Starts the names of the sessions that stand in for published functions' scratch parents.
@@ -39,6 +42,8 @@ class Entry:
     model: Model | None = None
     # Why the last load failed.
     error: str = ""
+    # Of a published function that was read from the store.
+    checksum: int | None = None
 
     @property
     def status(self) -> str:
@@ -58,9 +63,17 @@ class Library:
         self._folder, self._references, self._threads = folder, references, threads
         self._files: dict[str, Entry] = {}
         self._functions: dict[tuple[str, str], Entry] = {}
+        self._leases = Leases(self._store, self._adopt) if self._store.is_shared else None
         # One change at a time, so that the last one asked for is the one that stands.
         self._changing = asyncio.Lock()
         self.counters: collections.Counter[str] = collections.Counter()
+
+    def renewal(self, tenant: str, name: str = "") -> asyncio.Future[None] | None:
+        """What to wait for, if anything, before asking about this model or all of the tenant's."""
+        is_a_file = name in self._files and self._files[name].model
+        if self._leases is None or (is_a_file and (tenant, name) not in self._functions):
+            return None
+        return self._leases.renewal(tenant)
 
     def entries(self, tenant: str) -> list[Entry]:
         """Files that have appeared in the folder since are listed as unloaded."""
@@ -110,14 +123,8 @@ class Library:
                 await self.load(name)
             except Error as error:
                 _log.error("%r", error.message)
-        for (tenant, name), data in self._store.reader.functions().items():
-            entry = self._functions[tenant, name] = Entry(name)
-            try:
-                if data is None:
-                    raise InvalidArgumentError("its stored form is damaged; publish it again")
-                entry.model = self._function(tenant, pb.PublishRequest.FromString(data))
-            except Error as error:
-                entry.error = error.message
+        for key, stored in self._store.reader.functions().items():
+            self._functions[key] = self._stored_entry(*key, *stored)
 
     async def load(self, name: str) -> None:
         async with self._changing:
@@ -155,6 +162,30 @@ class Library:
             request.name, runnable, *names, request.parent, self._registry, self._engine
         )
 
+    def _stored_entry(self, tenant: str, name: str, checksum: int, data: bytes | None) -> Entry:
+        try:
+            if data is None:
+                raise InvalidArgumentError("its stored form is damaged; publish it again")
+            function = self._function(tenant, pb.PublishRequest.FromString(data))
+        except Error as error:
+            return Entry(name, error=error.message, checksum=checksum)
+        return Entry(name, function, checksum=checksum)
+
+    async def _adopt(self, tenant: str, checksums: dict[str, int]) -> None:
+        """Takes over what has been published or withdrawn on other replicas."""
+
+        def read(name: str) -> dict[tuple[str, str], Entry]:
+            found = self._store.reader.functions(tenant=tenant, name=name)
+            return {key: self._stored_entry(*key, *stored) for key, stored in found.items()}
+
+        for owner, name in list(self._functions):
+            if owner == tenant and name not in checksums:
+                del self._functions[tenant, name]
+        for name, checksum in checksums.items():
+            if self._functions.get((tenant, name), Entry(name)).checksum != checksum:
+                self._functions.update(await self._store.read(read, name))
+            await self._registry.fetch(tenant, _parent_of(self._functions.get((tenant, name))))
+
     async def publish(self, tenant: str, request: pb.PublishRequest) -> None:
         name = request.name
         if not _NAME.fullmatch(name):
@@ -168,35 +199,39 @@ class Library:
         function = await self._engine.in_thread(self._function, tenant, request, tenant=tenant)
         async with self._changing:
             if request.parent:
+                await self._registry.fetch(tenant, request.parent)
                 parent = self._registry.find(tenant, request.parent)
                 if not parent.name:
                     copy = f"{_COPIED_PARENT}{name}/{secrets.token_hex(4)}"
-                    parent = await self._registry.open(tenant, copy, parent.id, False, None, "")
+                    parent = await self._registry.open(tenant, Opening(copy, parent.id))
                 function.parent = request.parent = parent.name
             await self._store.set_function(tenant, name, request.SerializeToString())
-            old, self._functions[tenant, name] = (
-                self._functions.get((tenant, name)),
-                Entry(name, function),
-            )
-            await self._drop_copied_parent(tenant, old, unless=function.parent)
+            old = self._functions.get((tenant, name))
+            self._functions[tenant, name] = Entry(name, function)
+        await self._retire(tenant, name, old)
 
     async def withdraw(self, tenant: str, name: str) -> None:
         async with self._changing:
             await self._store.set_function(tenant, name, None)
-            await self._drop_copied_parent(tenant, self._functions.pop((tenant, name), None))
+            old = self._functions.pop((tenant, name), None)
+        await self._retire(tenant, name, old)
 
-    async def _drop_copied_parent(self, tenant: str, old: Entry | None, unless: str = "") -> None:
-        if (
-            old is None
-            or not isinstance(old.model, PublishedFunction)
-            or old.model.parent == unless
-        ):
+    async def _retire(self, tenant: str, name: str, old: Entry | None) -> None:
+        """Waits until no replica serves the old entry, and deletes a parent copied for it."""
+        if self._leases is not None:
+            await asyncio.sleep(LEASE_SECONDS)
+        parent = self._registry.lookup(tenant, _parent_of(old))
+        if parent is None or parent.name == _parent_of(self._functions.get((tenant, name))):
             return
-        parent = self._registry.lookup(tenant, old.model.parent)
-        if parent is not None and parent.name.startswith(f"{_COPIED_PARENT}{old.name}/"):
-            await self._registry.in_turn(
-                parent, lambda: self._registry.end(parent, "was deleted"), needs_variables=False
-            )
+        if parent.name.startswith(f"{_COPIED_PARENT}{name}/"):
+            with contextlib.suppress(ConflictError, NotFoundError):  # Another was quicker.
+                await self._registry.in_turn(
+                    parent, lambda: self._registry.end(parent, "was deleted"), needs_variables=False
+                )
+
+
+def _parent_of(entry: Entry | None) -> str:
+    return entry.model.parent if entry and isinstance(entry.model, PublishedFunction) else ""
 
 
 def _without_folders(message: str, sources: list[str]) -> str:

@@ -35,19 +35,26 @@ class Clients:
         state = self._clients[client]
         state.streams -= 1
         if state.streams == 0:
-            loop = asyncio.get_running_loop()
-            state.forgetting = loop.call_later(ABSENCE_SECONDS, self._forget, client)
+            self.heard_of(client)
             for session in state.sessions:
                 self._on_absent(session)
 
     def visitor(self, session: Session, client: str) -> Visitor:
         if (visitor := session.visitors.get(client)) is None:
             if client not in self._clients:  # The store remembers it from before a restart.
-                self.connected(client)
-                self.disconnected(client)
+                self.heard_of(client)
             visitor = session.visitors[client] = Visitor()
             self._clients[client].sessions.add(session)
         return visitor
+
+    def heard_of(self, client: str) -> None:
+        """Starts its absence anew, unless it has a stream open."""
+        state = self._clients.setdefault(client, _Client())
+        if state.streams == 0:
+            if state.forgetting is not None:
+                state.forgetting.cancel()
+            loop = asyncio.get_running_loop()
+            state.forgetting = loop.call_later(ABSENCE_SECONDS, self._forget, client)
 
     def is_attended(self, session: Session) -> bool:
         return any(

@@ -7,8 +7,9 @@ loaded again from the store.
 
 import functools
 import math
+import weakref
 from collections import Counter
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import NamedTuple
 
 from tensord.ir.constant import to_bytes
@@ -45,13 +46,16 @@ class Stored(NamedTuple):
 
 
 class Journal:
-    def __init__(self, session: str, store: Store, resident: MutableMapping[int, Storage]) -> None:
-        self.log = Log(session)
+    def __init__(self, log: Log, store: Store, resident: MutableMapping[int, Storage]) -> None:
+        self.log = log
         self._store, self._resident = store, resident
         self.version = 0
         self.full_bytes = self.log_bytes = 0
         # The last commit. Until it lands, nobody may learn what the session holds.
         self.outcome: Outcome | None = None
+        # With a shared store: how to take back each command whose commit failed, oldest first.
+        self.undo: list[Callable[[], None]] = []
+        self.renewed_at = 0.0
         # For each variable: its bytes, and for each tensor, its content unless it is inline.
         self._variables: dict[Name, tuple[int, list[Stored | None]]] = {}
         self._variable_bytes = 0
@@ -84,7 +88,7 @@ class Journal:
         client: str,
     ) -> Commit:
         """The commit for a change that `client` has just made. `variables` include it."""
-        commit = Commit(self.log)
+        commit = Commit(self.log, self.version)
         dropped: list[int] = []
         for name in change.deletes:
             dropped += self.track(name, None, [])
@@ -135,9 +139,10 @@ class Journal:
         if stored is not None:
             if stored.content not in self._holds:
                 whole = Content(stored.content, tensor.host(), may_exist=True, keeps=tensor.share())
+                whole.on_freed = functools.partial(_forget_place, weakref.ref(storage))
                 self._hold(whole, commit)
             return stored
-        id_ = self._store.ids.new()
+        id_ = self._store.new_id()
         size = sum(_bytes_selected(tensor.type, selection) for selection in selections)
         total = (base.patch_bytes if base else 0) + max(size, _MIN_PATCH_BYTES)
         # Once the patches outgrow the tensor it is written whole, which at most doubles their cost.
@@ -156,6 +161,11 @@ class Journal:
     def _hold(self, content: Content, commit: Commit) -> None:
         self._holds[content.id] = 0
         commit.held.append(content)
+
+
+def _forget_place(reference: weakref.ref[Storage]) -> None:
+    if (storage := reference()) is not None:
+        storage.stored_as = None
 
 
 def _bytes_selected(type_: TensorType, selection: Selection) -> int:

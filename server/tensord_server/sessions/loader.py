@@ -18,7 +18,8 @@ from tensord_server.engine.memory import Buffer, Storage
 from tensord_server.sessions.journal import Journal, Stored
 from tensord_server.sessions.state import Value, Visitor
 from tensord_server.store import patches
-from tensord_server.store.changes import LogRecord
+from tensord_server.store.changes import Log, LogRecord
+from tensord_server.store.reader import Reader
 from tensord_server.store.store import Store
 from tensord_server.store.v1.record_pb2 import Record
 
@@ -29,6 +30,11 @@ class Loaded:
     variables: dict[Name, Value] = field(default_factory=dict)
     visitors: dict[str, Visitor] = field(default_factory=dict)
 
+    @property
+    def is_damaged(self) -> bool:
+        tensors = (tensor for value in self.variables.values() for tensor in value.tensors)
+        return any(type(tensor.storage.array) is str for tensor in tensors)
+
 
 class Loader:
     def __init__(self, store: Store, engine: Engine) -> None:
@@ -36,19 +42,27 @@ class Loader:
         self._resident: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
         self._reading: dict[int, asyncio.Task[Buffer]] = {}
 
-    def new_journal(self, session: str) -> Journal:
-        return Journal(session, self._store, self._resident)
+    def new_journal(self, session: str, tenant: str) -> Journal:
+        return Journal(Log(session, tenant), self._store, self._resident)
 
-    async def load(self, session: str, memory: Memory) -> Loaded:
-        log = await self._engine.in_thread(self._store.reader.log, session)
-        loaded = Loaded(journal := self.new_journal(session))
+    async def load(self, session: str, tenant: str) -> Loaded:
+        loaded = await self._load(self._store.reader, session, tenant)
+        if self._store.is_shared and loaded.is_damaged:
+            # More likely, another replica replaced a value while it was being read.
+            async with self._store.snapshot() as reader:
+                return await self._load(reader, session, tenant)
+        return loaded
+
+    async def _load(self, reader: Reader, session: str, tenant: str) -> Loaded:
+        log, memory = await self._store.read(reader.log, session), self._engine.memory.of(tenant)
+        loaded = Loaded(journal := self.new_journal(session, tenant))
         journal.version, journal.full_bytes = log[-1].version, len(log[0].data)
         journal.log_bytes = sum(len(record.data) for record in log[1:])
         writes = await self._engine.in_thread(_replay, log, loaded.visitors)
         for name, (type_, tensors) in writes.items():
             stored = [Stored(t.content, t.patch_bytes) if t.content else None for t in tensors]
             buffers = [
-                await self._content(name, leaf, place, memory)
+                await self._content(reader, name, leaf, place, memory)
                 if place
                 else _inline(leaf, tensor.data, memory)
                 for leaf, tensor, place in zip(leaves(type_), tensors, stored, strict=True)
@@ -58,14 +72,14 @@ class Loader:
         return loaded
 
     async def _content(
-        self, name: Name, type_: TensorType, stored: Stored, memory: Memory
+        self, reader: Reader, name: Name, type_: TensorType, stored: Stored, memory: Memory
     ) -> Buffer:
         storage = self._resident.get(stored.content)
         if storage is not None and storage.stored_as == stored:
             return Buffer(type_, storage)
         if (reading := self._reading.get(stored.content)) is None:
             reading = self._reading[stored.content] = asyncio.create_task(
-                self._read(type_, stored, memory)
+                self._read(reader, type_, stored, memory)
             )
         try:
             return (await reading).share()
@@ -76,11 +90,13 @@ class Loader:
             damaged.stored_as = stored
             return Buffer(type_, damaged)
 
-    async def _read(self, type_: TensorType, stored: Stored, memory: Memory) -> Buffer:
+    async def _read(
+        self, reader: Reader, type_: TensorType, stored: Stored, memory: Memory
+    ) -> Buffer:
         try:
             memory.reserve(type_.nbytes, "loading the session")
             try:
-                array = await self._engine.in_thread(self._assemble, type_, stored.content)
+                array = await self._store.read(_assemble, reader, type_, stored.content)
             finally:
                 memory.release(type_.nbytes)
             buffer = Buffer.of(type_, array, memory)
@@ -89,12 +105,13 @@ class Loader:
         buffer.storage.stored_as, self._resident[stored.content] = stored, buffer.storage
         return buffer
 
-    def _assemble(self, type_: TensorType, content: int) -> HostArray:
-        parts = self._store.reader.content(content)
-        array = from_bytes(type_, next(parts))
-        for patch in parts:
-            patches.apply(array, patch)
-        return array
+
+def _assemble(reader: Reader, type_: TensorType, content: int) -> HostArray:
+    parts = reader.content(content)
+    array = from_bytes(type_, next(parts))
+    for patch in parts:
+        patches.apply(array, patch)
+    return array
 
 
 def _inline(type_: TensorType, data: bytes, memory: Memory) -> Buffer:

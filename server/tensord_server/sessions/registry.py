@@ -7,7 +7,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cachetools
 
@@ -21,10 +21,11 @@ from tensord.ir.errors import (
 from tensord.ir.types import Name
 from tensord_server.engine.engine import MODES
 from tensord_server.sessions.clients import Clients
+from tensord_server.sessions.conflicts import despite_conflicts
 from tensord_server.sessions.durability import Durability
 from tensord_server.sessions.session import MAX_NAME_LENGTH, Session
 from tensord_server.sessions.state import Value, Visitor
-from tensord_server.store.changes import Description
+from tensord_server.store.changes import ConflictError, Description, Totals
 
 T = TypeVar("T")
 
@@ -39,7 +40,36 @@ def check_mode(mode: str) -> str:
     return mode
 
 
+class Opening(NamedTuple):
+    """As in `CreateSessionRequest`."""
+
+    name: str
+    parent: str
+    must_exist: bool = False
+    ttl: float | None = None
+    compile: str = ""
+    route: str = ""
+
+
+class Listed(NamedTuple):
+    description: Description
+    totals: Totals
+    # Unless only another replica knows it.
+    session: Session | None
+
+    @staticmethod
+    def of(session: Session) -> "Listed":
+        totals = Totals(len(session.types), session.variable_bytes)
+        return Listed(session.description, totals, session)
+
+
 class Registry:
+    """That of a server which is alone, and so knows every session."""
+
+    _LOST_SCRATCH = "was a scratch session when the server restarted"
+    # Tells this process from the others that share its store, if any do.
+    replica = ""
+
     def __init__(
         self, max_sessions: int, max_tenant_sessions: int | None, durability: Durability
     ) -> None:
@@ -50,8 +80,28 @@ class Registry:
         self._by_id: dict[tuple[str, str], Session] = {}
         self._by_name: dict[tuple[str, str], Session] = {}
         self._fates: cachetools.LRUCache[tuple[str, str], str] = cachetools.LRUCache(16384)
-        for description in durability.store.reader.sessions():
+        for description in self._stored_at_start():
             self._add(Session(description))
+
+    def _stored_at_start(self) -> list[Description]:
+        return self.durability.store.reader.sessions()
+
+    def is_missing(self, tenant: str, reference: str) -> bool:
+        """Whether `lookup` and `find` can be trusted only after a `fetch`."""
+        return False
+
+    async def fetch(self, tenant: str, reference: str) -> None:
+        pass
+
+    async def listing(self, tenant: str) -> list[Listed]:
+        """Oldest first."""
+        store, sessions = self.durability.store, self.of_tenant(tenant)
+        listed = {session.id: Listed.of(session) for session in sessions}
+        if unloaded := [session.id for session in sessions if not session.is_resident]:
+            stored = await store.read(store.reader.totals, unloaded)
+            for id_, totals in zip(unloaded, stored, strict=True):
+                listed[id_] = listed[id_]._replace(totals=totals)
+        return list(listed.values())
 
     def of_tenant(self, tenant: str) -> list[Session]:
         return [session for session in self._by_id.values() if session.tenant == tenant]
@@ -68,7 +118,7 @@ class Registry:
             raise InvalidArgumentError("the call names no session; get one from CreateSession")
         unknown = (
             f"there is no session {reference!r:.100}: it is unknown, or it was deleted, "
-            "expired, or was a scratch session when the server restarted"
+            f"expired, or {self._LOST_SCRATCH}"
         )
         raise NotFoundError(self._fates.get((tenant, reference), unknown))
 
@@ -83,6 +133,7 @@ class Registry:
                 visitor = self.clients.visitor(session, client)
                 if stored.sequence > visitor.sequence:
                     visitor.sequence, visitor.replies = stored.sequence, stored.replies
+                    self.clients.heard_of(client)
             # Replies that went with a failed commit must go again.
             for visitor in session.visitors.values():
                 visitor.stored_sequence = 0
@@ -96,39 +147,47 @@ class Registry:
         describe: bool = False,
     ) -> asyncio.Future[T]:
         """Runs `work` as a transaction after the jobs queued by now. It ends once committed."""
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        # Whoever asked may fail before it gets to await this.
-        future.add_done_callback(lambda _: future.cancelled() or future.exception())
+        future: asyncio.Future[T] = _new_future()
 
         async def job() -> None:
+            result: Any = None
+            failure: Exception | None = None
             try:
                 if needs_variables or session.fate is not None:
                     await self.wake(session)
                 result = await work()
             except Exception as error:
-                return future.set_exception(error)
-            finally:
-                session.last_used = time.monotonic()
-                outcome, must_wait = self.durability.commit(session, "", describe=describe)
+                failure = error
 
-            def answer(error: Error | None) -> None:
+            def answer(error: Exception | None) -> None:
+                # Cleared, since its traceback would keep this frame's tensors in a cycle.
+                nonlocal failure
+                error, failure = error or failure, None
                 future.set_exception(error) if error else future.set_result(result)
 
-            if outcome is None:
-                return answer(None)
-            outcome.add_done_callback(lambda done: answer(done.result()))
-            if must_wait:
-                await outcome
-            return None
+            session.last_used = time.monotonic()
+            if commit := self.durability.end_job(
+                session, answer, reveals=needs_variables, describe=describe
+            ):
+                await commit
 
         session.queue.submit(job())
         return future
 
+    def read(self, session: Session, look: Callable[[], T]) -> asyncio.Future[T]:
+        """The same for work that only looks. It checks first, so it need never be done again."""
+
+        async def work() -> T:
+            await self.durability.verify(session)
+            await self.wake(session)
+            return look()
+
+        return self.in_turn(session, work, needs_variables=False)
+
     # Creating and ending
 
-    async def open(
-        self, tenant: str, name: str, parent: str, must_exist: bool, ttl: float | None, mode: str
-    ) -> Session:
+    async def open(self, tenant: str, opening: Opening) -> Session:
+        name, parent, must_exist, ttl, mode, _ = opening
         check_mode(mode)
         if len(name) > MAX_NAME_LENGTH:
             raise InvalidArgumentError(f"a session's name has at most {MAX_NAME_LENGTH} characters")
@@ -141,18 +200,26 @@ class Registry:
             source = self.find(tenant, parent)
             origin = source.name or source.id
             variables = await self.snapshot(source)
-        # Look again: another client may have created it during the wait.
-        if (session := self.lookup(tenant, name)) is not None:
-            return await self._reopen(session, parent, ttl)
-        id_ = secrets.token_hex(12)
-        ttl = SCRATCH_TTL_SECONDS if ttl is None and not name else ttl
-        session = self.create(
-            Description(id_, tenant, name, origin, ttl, mode or "auto", time.time())
-        )
-        session.reset(variables, None)
-        if name:
-            await self.in_turn(session, lambda: self._store_new(session), needs_variables=False)
-        return session
+        lifetime = SCRATCH_TTL_SECONDS if ttl is None and not name else ttl
+
+        # It keeps the snapshot between tries: a parent in use elsewhere would outrun each new one.
+        async def attempt() -> Session:
+            # Look again: another client may have created it during the wait.
+            if (found := self.lookup(tenant, name)) is not None:
+                return await self._reopen(found, parent, ttl)
+            id_ = self._new_id(opening)
+            session = self.create(
+                Description(id_, tenant, name, origin, lifetime, mode or "auto", time.time())
+            )
+            session.reset(variables, None)
+            if name:
+                await self.in_turn(session, lambda: self._store_new(session), needs_variables=False)
+            return session
+
+        return await despite_conflicts(attempt)
+
+    def _new_id(self, opening: Opening) -> str:
+        return secrets.token_hex(12)
 
     def create(self, description: Description) -> Session:
         """Adds an empty session. That is all that a scratch one needs."""
@@ -170,17 +237,16 @@ class Registry:
 
     def snapshot(self, session: Session) -> asyncio.Future[dict[Name, Value]]:
         """Shares of its variables, after the jobs that it has queued by now."""
-
-        async def take() -> dict[Name, Value]:
-            return session.snapshot()
-
-        return self.in_turn(session, take)
+        return self.read(session, session.snapshot)
 
     async def _store_new(self, session: Session) -> None:
         self.durability.begin(session)
-        outcome, _ = self.durability.commit(session, "", describe=True)
-        if outcome is not None and (error := await outcome):
+        stored: asyncio.Future[Error | None] = _new_future()
+        self.durability.end_job(session, stored.set_result, describe=True)
+        if error := await stored:
             self._remove(session, "could not be stored")
+            if isinstance(error, ConflictError):
+                await self.fetch(session.tenant, session.name)
             raise error
 
     async def _reopen(self, session: Session, parent: str, ttl: float | None) -> Session:
@@ -203,7 +269,11 @@ class Registry:
     async def end(self, session: Session, how: str) -> None:
         """Frees a session, and deletes it from the store. Call it from a job in its queue."""
         if session.name:
-            await self.durability.delete(session)
+            try:
+                await self.durability.delete(session)
+            except ConflictError:  # Another replica has deleted it.
+                self._forget(session)
+                raise
         self._remove(session, how)
 
     def leave(self, session: Session, visitor: Visitor) -> None:
@@ -221,12 +291,17 @@ class Registry:
         self._watch(session)
 
     def _remove(self, session: Session, how: str) -> None:
+        self._forget(session)
         session.fate = f"{session} {how}, and its variables were freed"
-        del self._by_id[session.tenant, session.id]
-        self.counts[session.tenant] -= 1
-        self._by_name.pop((session.tenant, session.name), None)
         for reference in filter(None, (session.id, session.name)):
             self._fates[session.tenant, reference] = session.fate
+
+    def _forget(self, session: Session) -> None:
+        session.fate = f"{session} is gone"
+        del self._by_id[session.tenant, session.id]
+        self.counts[session.tenant] -= 1
+        if self._by_name.get((session.tenant, session.name)) is session:
+            del self._by_name[session.tenant, session.name]
         if session.expiry is not None:
             session.expiry.cancel()
         self.clients.forget_session(session)
@@ -262,3 +337,10 @@ class Registry:
         except Error as error:
             _log.warning("cannot delete the expired session %s: %s", session.id, error)
             session.expiry = asyncio.get_running_loop().call_later(60, self._check, session)
+
+
+def _new_future() -> asyncio.Future[Any]:
+    future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    # Whoever asked may fail before it gets to await this.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future

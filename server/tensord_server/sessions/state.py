@@ -1,6 +1,6 @@
 """What a session is made of."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +43,10 @@ class Change(NamedTuple):
     selections: dict[int, list[Selection]]
 
 
+# It makes a record all the same, which raises the version and holds the client's progress.
+NO_CHANGE = Change({}, (), {})
+
+
 @dataclass(slots=True)
 class Visitor:
     """What a session keeps for one client."""
@@ -77,6 +81,17 @@ class Visitor:
             reply = Packet(reply.message, reply.attachments, (reply.keeps, Charge(memory, size)))
         self.sequence, self.replies[sequence] = sequence, reply
         return reply
+
+    def checkpoint(self) -> Callable[[], None]:
+        """What takes back the commands from now on, so that they can be sent again."""
+        sequence, handles, broken_chains = self.sequence, self.handles.copy(), self.broken_chains
+
+        def roll_back() -> None:
+            self.sequence, self.handles, self.broken_chains = sequence, handles, broken_chains
+            while self.replies and next(reversed(self.replies)) > sequence:
+                self.replies.popitem()
+
+        return roll_back
 
     def acknowledge(self, sequence: int) -> None:
         """Drops the replies to commands below this one."""

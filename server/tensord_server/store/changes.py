@@ -1,6 +1,8 @@
 """What the store is asked to write."""
 
+import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +10,20 @@ import numpy as np
 
 from tensord.ir.constant import to_bytes
 from tensord.ir.dtypes import HostArray
-from tensord.ir.errors import Error
+from tensord.ir.errors import Error, UnavailableError
+
+CHUNK_BYTES = 1 << 20
+
+
+class ConflictError(UnavailableError):
+    """Another replica was there first. Nothing was written, and the work can be done again."""
+
+    def __init__(self, message: str = "another replica is using the session; try again") -> None:
+        super().__init__(message)
+
+
+class DoubtError(ConflictError):
+    """The same, unless an earlier try whose answer was lost did write. Only a resend can tell."""
 
 
 class Description(NamedTuple):
@@ -21,6 +36,11 @@ class Description(NamedTuple):
     ttl: float | None
     compile: str
     created: float
+
+
+class Totals(NamedTuple):
+    variables: int
+    variable_bytes: int
 
 
 class LogRecord(NamedTuple):
@@ -46,6 +66,8 @@ class Content:
     is_staged: bool = False
     # Whatever keeps `array` from changing until it is written.
     keeps: Any = None
+    # A shared store never reuses the id of a freed content. It calls this, and refuses the commit.
+    on_freed: Callable[[], None] | None = None
 
     def data(self) -> HostArray:
         if self.array.dtype.hasobject:
@@ -58,17 +80,26 @@ class Log:
     """A session's commits since it was loaded. Each builds on the last, so a failure ends all."""
 
     session: str
+    tenant: str
     error: Error | None = None
+    # Tells this log's commits from those that another replica made at the same version.
+    writer: int = field(default_factory=lambda: secrets.randbits(63))
 
 
 @dataclass(slots=True)
 class Commit:
+    """With nothing but `log` and `base`, it only asks whether the session is still as loaded."""
+
     log: Log
+    # The version that it builds on, or 0 for a new session.
+    base: int = 0
     record: LogRecord | None = None
     held: list[Content] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     description: Description | None = None
     deletes_session: bool = False
+    # It starts the session's ttl anew, as any record does.
+    renews: bool = False
     has_landed: bool = False
 
     @property
@@ -81,6 +112,10 @@ class Commit:
         """Whether it is no more than a new record."""
         is_record = self.record is not None and not (self.record.is_full or self.record.is_long)
         return is_record and not (self.held or self.released or self.description)
+
+    @property
+    def is_check(self) -> bool:
+        return self.record is None and self.description is None and not self.deletes_session
 
 
 class ContentIds:

@@ -5,10 +5,42 @@ A larger tensor is a content: immutable, cut into chunks, and shared by every se
 A content with a base is a patch to that base.
 """
 
-from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+import hashlib
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    Dialect,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Sequence,
+    Table,
+    Text,
+    TypeDecorator,
+    func,
+)
 
 FORMAT_VERSION = 1
 
+
+class _Escaped(TypeDecorator[str]):
+    """As ASCII, since PostgreSQL's text cannot hold NUL, or in some encodings much else."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.encode("unicode_escape").decode()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.encode().decode("unicode_escape")
+
+
+_Name = Text().with_variant(_Escaped(), "postgresql")
 # In SQLite, only this spelling makes a primary key the row's own id.
 _Id = BigInteger().with_variant(Integer, "sqlite")
 
@@ -19,16 +51,17 @@ format_ = Table("format", metadata, Column("version", Integer, nullable=False))
 sessions = Table(
     "sessions",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("tenant", Text, nullable=False),
-    Column("name", Text, nullable=False),
-    Column("parent", Text, nullable=False),
+    Column("id", _Name, primary_key=True),
+    Column("tenant", _Name, nullable=False),
+    Column("name", _Name, nullable=False),
+    Column("parent", _Name, nullable=False),
     Column("ttl", Double),
     Column("compile", Text, nullable=False),
     Column("created", Double, nullable=False),
+    Index("ix_sessions_tenant", "tenant").ddl_if(dialect="postgresql"),
+    Index("ix_sessions_ttl", "ttl").ddl_if(dialect="postgresql"),
 )
 
-# The key makes each insert a compare-and-swap of the session's version.
 records = Table(
     "records",
     metadata,
@@ -77,8 +110,8 @@ chunks = Table(
 functions = Table(
     "functions",
     metadata,
-    Column("tenant", Text, primary_key=True),
-    Column("name", Text, primary_key=True),
+    Column("tenant", _Name, primary_key=True),
+    Column("name", _Name, primary_key=True),
     Column("checksum", BigInteger, nullable=False),
     Column("data", LargeBinary, nullable=False),
 )
@@ -91,3 +124,39 @@ holds = Table(
     Column("content", BigInteger, primary_key=True, index=True),
     sqlite_with_rowid=False,
 )
+
+# The rest is only in a store that replicas share.
+shared = MetaData()
+
+# A commit counts only if it swaps the version here. The key of `records` would not do, since it
+# is free again once a log is compacted or deleted.
+heads = Table(
+    "heads",
+    shared,
+    Column("session", Text, primary_key=True),
+    # From `name_key`.
+    Column("name", LargeBinary, nullable=False, unique=True),
+    Column("version", BigInteger, nullable=False),
+    # The `Log.writer` of that version.
+    Column("writer", BigInteger, nullable=False),
+    # By the database's clock, the only one that all replicas share.
+    Column("used", DateTime(timezone=True), nullable=False, server_default=func.now()),
+)
+
+# Contents that have chunks, but no row in `contents`.
+loose = Table(
+    "loose",
+    shared,
+    Column("content", BigInteger, primary_key=True, autoincrement=False),
+    # When its upload last went on, or NULL if its chunks are to be deleted.
+    Column("uploaded", DateTime(timezone=True)),
+)
+
+# Each start of a replica takes a block of content ids. They lie above all that SQLite has given.
+ID_BLOCK = 1 << 40
+id_blocks = Sequence("id_blocks", start=1 << 62, increment=ID_BLOCK, metadata=shared)
+
+
+def name_key(tenant: str, name: str) -> bytes:
+    """A name itself can be too long for an index."""
+    return hashlib.sha256(f"{len(tenant)} {tenant}{name}".encode()).digest()

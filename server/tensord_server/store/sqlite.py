@@ -56,14 +56,18 @@ def space(connection: sa.Connection) -> tuple[int, int]:
     return free, total
 
 
-def shrink(connection: sa.Connection, size: int) -> None:
-    """Gives up to this many free bytes back to the file system."""
+def shrink(connection: sa.Connection, size: int) -> bool:
+    """Gives up to this many free bytes back to the file system. Returns whether more are free."""
     driver: Any = connection.connection.driver_connection
     # As a script, since a plain `execute` would free only one page.
     driver.executescript(f"PRAGMA incremental_vacuum({size // _PAGE_BYTES})")
+    if space(connection)[0]:
+        return True
+    _empty_log(connection)
+    return False
 
 
-def empty_log(connection: sa.Connection) -> None:
+def _empty_log(connection: sa.Connection) -> None:
     # A reader may be loading a large session. Don't wait for it.
     connection.exec_driver_sql("PRAGMA busy_timeout = 0")
     try:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from tensord.ir.errors import FailedPreconditionError
-from tensord_server.store import schema, sqlite
-from tensord_server.store.changes import Commit, Content, LogRecord
+from tensord_server.store import schema
+from tensord_server.store.changes import CHUNK_BYTES, Commit, Content, LogRecord
 from tensord_server.store.checksums import checksum
 from tensord_server.store.schema import (
     chunks,
@@ -20,7 +20,8 @@ from tensord_server.store.schema import (
     sessions,
 )
 
-CHUNK_BYTES = 1 << 20
+T = TypeVar("T")
+
 # Well below any database's limit on a statement's parameters.
 _IDS_A_STATEMENT = 500
 
@@ -53,30 +54,48 @@ _DROP_HOLD = holds.delete().where(
 )
 
 
+def check_format(connection: sa.Connection, *new: sa.MetaData) -> None:
+    """Refuses a store that this release cannot read. An empty one first gets the `new` tables."""
+    if not sa.inspect(connection).has_table(schema.format_.name):
+        for tables in new:
+            tables.create_all(connection)
+        connection.execute(schema.format_.insert().values(version=schema.FORMAT_VERSION))
+    version = connection.execute(sa.select(schema.format_.c.version)).scalar()
+    if version != schema.FORMAT_VERSION:
+        raise FailedPreconditionError(
+            f"the store has format {version}, but this tensord reads format "
+            f"{schema.FORMAT_VERSION}; run a newer release"
+        )
+
+
+def record_row(session: str, record: LogRecord) -> tuple[Any, ...]:
+    version, variables, variable_bytes, is_full, data = record
+    check = checksum(data, session, version, is_full)
+    inline = None if record.is_long else data
+    return session, version, variables, variable_bytes, int(is_full), check, inline
+
+
 class Writer:
+    """As it stands, it takes itself for the store's only writer."""
+
     def __init__(self, engine: sa.Engine) -> None:
-        self._connection = engine.connect()
-        self._execute = self._connection.execute
+        self._engine = engine
         # The usual commit is this statement alone, so it skips SQLAlchemy's work for each call.
         self._add_record = str(records.insert().compile(engine))
-        self._cursor = self._connection.connection.cursor()
+
+    def open(self) -> None:
+        self._connect()
         with self._transaction():
-            self._check_format()
+            check_format(self.connection, schema.metadata)
         # A crash may have cut an upload short.
         orphans = sa.select(chunks.c.content).except_(sa.select(contents.c.id))
         with contextlib.suppress(sa.exc.DBAPIError):  # A full or damaged store must still open.
             self.unstage(self._execute(orphans).scalars().all())
 
-    def _check_format(self) -> None:
-        if not sa.inspect(self._connection).has_table(schema.format_.name):
-            schema.metadata.create_all(self._connection)
-            self._execute(schema.format_.insert().values(version=schema.FORMAT_VERSION))
-        version = self._execute(sa.select(schema.format_.c.version)).scalar()
-        if version != schema.FORMAT_VERSION:
-            raise FailedPreconditionError(
-                f"the store has format {version}, but this tensord reads format "
-                f"{schema.FORMAT_VERSION}; run a newer release"
-            )
+    def _connect(self) -> None:
+        self.connection = self._engine.connect()
+        self._execute = self.connection.execute
+        self._cursor = self.connection.connection.cursor()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -85,7 +104,7 @@ class Writer:
             yield
             self._cursor.execute("COMMIT")
         except BaseException:
-            self._connection.connection.rollback()
+            self.connection.connection.rollback()
             raise
 
     def commit(self, commits: Sequence[Commit]) -> bool:
@@ -94,8 +113,11 @@ class Writer:
             self._append(commits[0].log.session, commits[0].record)
             return False
         with self._transaction():
-            released = [id_ for commit in commits for id_ in self._apply(commit)]
-            return self._collect(released) or any(c.record and c.record.is_long for c in commits)
+            return self._apply_all(commits)
+
+    def _apply_all(self, commits: Sequence[Commit]) -> bool:
+        released = [id_ for commit in commits for id_ in self._apply(commit)]
+        return self._collect(released) or any(c.record and c.record.is_long for c in commits)
 
     def _apply(self, commit: Commit) -> Sequence[int]:
         session = commit.log.session
@@ -110,7 +132,7 @@ class Writer:
             self._execute(sessions.insert(), commit.description._asdict())
         self._append(session, commit.record)
         if commit.held:
-            stored = self.existing(content.id for content in commit.held if content.may_exist)
+            stored = self._stored([content for content in commit.held if content.may_exist])
             for content in commit.held:
                 if content.id not in stored:
                     self._add(content)
@@ -122,16 +144,17 @@ class Writer:
     def _append(self, session: str, record: LogRecord | None) -> None:
         if record is None:
             return
-        version, variables, variable_bytes, is_full, data = record
-        check = checksum(data, session, version, is_full)
-        row = session, version, variables, variable_bytes, int(is_full), check
-        self._cursor.execute(self._add_record, (*row, None if record.is_long else data))
+        version, _, _, is_full, data = record
+        self._cursor.execute(self._add_record, record_row(session, record))
         if record.is_long:
             self._execute(_ADD_LONG_RECORD, {"session": session, "version": version, "data": data})
         if is_full and version > 1:
             for table in (records, long_records):
                 older = table.c.session == session, table.c.version < version
                 self._execute(table.delete().where(*older))
+
+    def _stored(self, candidates: list[Content]) -> set[int]:
+        return self._existing(content.id for content in candidates)
 
     def _add(self, content: Content) -> None:
         size = len(content.data())
@@ -152,29 +175,42 @@ class Writer:
     def _collect(self, candidates: Sequence[int]) -> bool:
         has_freed = False
         while candidates:
-            unused = {
-                id_: base
-                for ids in _batches(candidates)
-                for id_, base in self._execute(_UNUSED, {"ids": ids})
-            }
-            if unused:
+            if unused := self._unused(candidates):
                 has_freed = True
-                for statement in (_DROP_CHUNKS, _DROP_CONTENT):
-                    self._execute(statement, [{"id": id_} for id_ in unused])
+                self._drop(list(unused))
             # Two patches that went together may have been the last users of one base.
             candidates = [base for base in unused.values() if base and base not in unused]
         return has_freed
 
+    def _unused(self, candidates: Sequence[int]) -> dict[int, int | None]:
+        """Each with its base."""
+        return {
+            id_: base
+            for ids in batches(candidates)
+            for id_, base in self._execute(_UNUSED, {"ids": ids})
+        }
+
+    def _drop(self, ids: Sequence[int]) -> None:
+        for statement in (_DROP_CHUNKS, _DROP_CONTENT):
+            self._execute(statement, [{"id": id_} for id_ in ids])
+
     def set_function(self, tenant: str, name: str, data: bytes | None) -> None:
         with self._transaction():
-            self._execute(functions.delete().filter_by(tenant=tenant, name=name))
-            if data is not None:
-                check = checksum(data, tenant, name)
-                self._execute(functions.insert().values((tenant, name, check, data)))
+            self._set_function(tenant, name, data)
 
-    def existing(self, ids: Iterable[int]) -> set[int]:
-        batches = _batches(list(ids))
-        return {id_ for ids in batches for id_ in self._execute(_EXISTING, {"ids": ids}).scalars()}
+    def _set_function(self, tenant: str, name: str, data: bytes | None) -> None:
+        self._execute(functions.delete().filter_by(tenant=tenant, name=name))
+        if data is not None:
+            check = checksum(data, tenant, name)
+            self._execute(functions.insert().values((tenant, name, check, data)))
+
+    def _existing(self, ids: Iterable[int]) -> set[int]:
+        parts = batches(list(ids))
+        return {id_ for ids in parts for id_ in self._execute(_EXISTING, {"ids": ids}).scalars()}
+
+    def to_stage(self, held: list[Content]) -> list[Content]:
+        stored = self._existing(content.id for content in held if content.may_exist)
+        return [content for content in held if content.id not in stored]
 
     def stage(self, content: Content, start: int, stop: int) -> None:
         """Commits some chunks of a content ahead of the commit that adds it."""
@@ -184,23 +220,12 @@ class Writer:
             self._add_chunks(content, start, stop)
 
     def unstage(self, ids: Sequence[int]) -> None:
-        for id_ in set(ids) - self.existing(ids):
+        for id_ in set(ids) - self._existing(ids):
             self._execute(_DROP_CHUNKS, {"id": id_})
 
-    def space(self) -> tuple[int, int]:
-        return sqlite.space(self._connection)
-
-    def shrink(self, size: int) -> bool:
-        """Gives back up to `size` bytes, and returns whether more are free."""
-        sqlite.shrink(self._connection, size)
-        if self.space()[0]:
-            return True
-        sqlite.empty_log(self._connection)
-        return False
-
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
 
-def _batches(ids: Sequence[int]) -> Iterator[Sequence[int]]:
+def batches(ids: Sequence[T]) -> Iterator[Sequence[T]]:
     return (ids[i : i + _IDS_A_STATEMENT] for i in range(0, len(ids), _IDS_A_STATEMENT))

@@ -67,6 +67,8 @@ class Calls:
 
     async def _run(self, demand: Demand, request: pb.ModelInferRequest, size: int) -> Tensors:
         step, name, tenant = parameters.step_of(request), request.model_name, demand.tenant
+        if (renewal := self._library.renewal(tenant, name)) is not None:
+            await renewal
         with contextlib.ExitStack() as admission:
             # Found now, so that an unload cannot fail a step that waits for its turn. A refusal
             # waits for that turn too, since a start that fails must still end the old sequence.

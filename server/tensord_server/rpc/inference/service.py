@@ -51,6 +51,8 @@ class Inference:
             return perform().SerializeToString()
 
         async def answer(rpc: Rpc, span: Span, data: bytes) -> Any:
+            if (renewal := self._library.renewal(span.caller.tenant)) is not None:
+                await asyncio.shield(renewal)
             return (await perform(span, parse(request_type, data))).SerializeToString()
 
         if method.name in _NEED_NO_TOKEN:

@@ -1,0 +1,50 @@
+"""The compare-and-swap that keeps a replica from writing, or answering from, an old state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensord_server.store.changes import Commit
+from tensord_server.store.writer import record_row
+
+# For each session, it swaps the version and adds the records, or for a read just compares. It
+# returns the sessions that were as expected. Being one statement, it takes one round trip, and a
+# replica cannot stall while it holds the locks.
+SWAP = """
+WITH claims AS (
+    SELECT * FROM unnest(%b::text[], %b::int8[], %b::int8[], %b::int8[], %b::bool[])
+        AS _ (session, base, version, writer, writes)
+), swapped AS (
+    UPDATE heads SET version = claims.version, used = now(),
+        writer = CASE WHEN claims.version = base THEN heads.writer ELSE claims.writer END
+    FROM claims WHERE writes AND heads.session = claims.session AND heads.version = base
+    RETURNING heads.session
+), added AS (
+    INSERT INTO records SELECT * FROM unnest(
+        %b::text[], %b::int8[], %b::int8[], %b::int8[], %b::int4[], %b::int8[], %b::bytea[]
+    ) AS _ (session) WHERE session IN (SELECT session FROM swapped)
+)
+SELECT session FROM swapped UNION ALL
+SELECT session FROM claims JOIN heads USING (session) WHERE NOT writes AND heads.version = base
+"""
+
+
+def last_version(commits: Sequence[Commit]) -> int:
+    """That of a session after these commits of its log."""
+    last = commits[-1]
+    return last.record.version if last.record else last.base
+
+
+def swap_arguments(groups: Sequence[Sequence[Commit]], *, add_records: bool) -> list[list[Any]]:
+    """Each group has one log's commits."""
+    claims, rows = [], []
+    for commits in groups:
+        log, base, version = commits[0].log, commits[0].base, last_version(commits)
+        writes = version != base or any(commit.renews for commit in commits)
+        claims.append((log.session, base, version, log.writer, writes))
+        if add_records:
+            rows += [record_row(log.session, commit.record) for commit in commits if commit.record]
+    return [*_columns(claims, 5), *_columns(rows, 7)]
+
+
+def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
+    return [[row[column] for row in rows] for column in range(width)]
