@@ -80,15 +80,17 @@ def run(name: str, options: argparse.Namespace) -> None:
     markdown = getattr(suite, "markdown", results_table)(found)
     print(f"\n## {name}\n\n{markdown}\n", flush=True)
     if options.write:
+        if hasattr(suite, "draw"):
+            suite.draw(found, page.CHART)
+            markdown = f"![A chart of the next table]({page.CHART.name})\n\n{markdown}"
         page.rewrite(name, markdown)
         page.rewrite("machine", page.machine())
-        if hasattr(suite, "draw"):
-            suite.draw(found, page.PAGE.parent)
 
 
 def main() -> None:
     options, failed = parse(), []
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
     # Leave by an exception, so that the workers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in options.rows:

@@ -1,9 +1,12 @@
 """tensord, through its public interface only."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
+
+import psutil
 
 import tensord as td
 from benchmarks.contenders import Call
@@ -23,6 +26,24 @@ NAMESPACE = SimpleNamespace(**vars(td), add_rows=_add_rows)
 
 def serve() -> AbstractContextManager[td.Client]:
     return td.local()
+
+
+def server_process() -> psutil.Process:
+    (server,) = psutil.Process().children()
+    return server
+
+
+def settle(client: td.Client, call: Call, calls: int = 20, limit: float = 5) -> None:
+    """Calls until nothing is compiling or on trial, and the share of batched calls stops rising."""
+    end, batched = time.monotonic() + limit, [client.stats().batched_runs]
+    while time.monotonic() < end:
+        for _ in range(calls):
+            call()
+        if any(entry.tier in ("compiling", "trial") for entry in client.cache()):
+            batched.clear()
+        batched.append(client.stats().batched_runs)
+        if len(batched) > 2 and batched[-1] - batched[-2] <= batched[-2] - batched[-3]:
+            return
 
 
 def stateful(work: Workload) -> Callable[..., td.Tensor]:
@@ -48,6 +69,7 @@ def function(
     work, driving = WORKLOADS[workload], DRIVERS[driver]
     step = td.function(stateful(work))
     with td.connect(server.address, shortcut=shortcut) as client, ExitStack() as opened:
+        assert client.has_shortcut == shortcut
         first = opened.enter_context(client.session(compile=mode))
         first.update(work.initial_state())
         forks = [

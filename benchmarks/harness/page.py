@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.harness.worker import ROOT
 
 PAGE = ROOT / "docs/performance.md"
+CHART = PAGE.with_suffix(".svg")
 
 
 def _block(name: str) -> re.Pattern[str]:

@@ -1,9 +1,13 @@
 """Results, their targets, and the Markdown table that shows them."""
 
 import operator
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, Self
+
+# With fewer, the 99th percentile would be little more than the slowest call.
+MIN_SAMPLES_FOR_TAIL = 300
 
 RELATIONS = {
     "over": operator.gt,
@@ -46,6 +50,26 @@ class Result:
 class Skipped:
     measure: str
     why: str
+
+
+class Latency(NamedTuple):
+    median: float
+    # The 99th percentile, if there are enough samples to tell.
+    tail: float | None
+    samples: int
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> Self:
+        has_tail = len(times) >= MIN_SAMPLES_FOR_TAIL
+        tail = statistics.quantiles(times, n=100, method="inclusive")[-1] if has_tail else None
+        return cls(statistics.median(times), tail, len(times))
+
+    def figures(self) -> str:
+        return duration(self.median) + (f" / {duration(self.tail)}" if self.tail else "")
+
+    def __str__(self) -> str:
+        tail = f", 99th percentile {duration(self.tail)}" if self.tail else ""
+        return f"{duration(self.median)} ({self.samples:,} calls{tail})"
 
 
 def table(header: Sequence[str], alignments: str, lines: Iterable[Sequence[str]]) -> str:

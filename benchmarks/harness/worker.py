@@ -38,6 +38,8 @@ class Worker:
         prefix = network.PRIVATE if network.can_be_private() else ()
         command = [*prefix, python_for(contender), "-m", "benchmarks.harness.agent", contender]
         variables = {name: value for name, value in os.environ.items() if name not in UNSET}
+        if not contender.endswith("_gpu"):
+            variables["CUDA_VISIBLE_DEVICES"] = ""  # Or only some contenders would use it.
         self._contender = contender
         self._paused: list[psutil.Process] = []
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -1,35 +1,37 @@
-"""A token of distilgpt2 through the server, against the same step jitted in process."""
+"""Greedy decoding with distilgpt2 through the server, against decoding in process."""
 
+import importlib.metadata
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 from examples import gpt2
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 
 import tensord as td
 from benchmarks.contenders import Call
+from benchmarks.contenders.tensord import settle
+from benchmarks.gpt2_in_jax import FIRST_TOKENS, LENGTH, continuations, in_process
 from benchmarks.harness.bench import Bench, Case
-from benchmarks.harness.report import Result, Target
+from benchmarks.harness.report import Result, Skipped, Target, rate_ratio
 
-LENGTH, FIRST_TOKEN = 256, 464
-CHECKED_STEPS = 4
+SETTLE_SECONDS = 60
 
 
 def checkpoint() -> str:
+    """Call it outside the workers, which have no network."""
+    hf_hub_download(gpt2.MODEL, "config.json")
     return hf_hub_download(gpt2.MODEL, "model.safetensors")
 
 
 @contextmanager
-def served(client: td.Client) -> Iterator[Call]:
+def served(client: td.Client, file: str) -> Iterator[Call]:
     with client.session(compile="strict") as s:
-        s.load(checkpoint())
+        s.load(file)
         gpt2.start(s, LENGTH)
-        positions, token = itertools.count(1), FIRST_TOKEN
+        positions, token = itertools.count(1), FIRST_TOKENS[0]
 
         def call() -> int:
             nonlocal token
@@ -42,63 +44,94 @@ def served(client: td.Client) -> Iterator[Call]:
         assert s.stats().copies == 0
 
 
-def jax_step(w: dict[str, Any], caches: list[Any], token: Any, position: Any) -> tuple[Any, Any]:
-    """Written as a JAX user would, and compiled with JAX's defaults."""
-    import jax
-    import jax.numpy as jnp
-
-    def dense(x: Any, name: str) -> Any:
-        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
-
-    def norm(x: Any, name: str) -> Any:
-        return (x - x.mean()) / jnp.sqrt(x.var() + 1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
-
-    x, updated = w["wte.weight"][token] + w["wpe.weight"][position], []
-    for layer, (keys, values) in enumerate(caches):
-        projected = dense(norm(x, f"h.{layer}.ln_1"), f"h.{layer}.attn.c_attn")
-        query, key, value = projected.reshape(3, gpt2.HEADS, 1, gpt2.HEAD_WIDTH)
-        keys = jax.lax.dynamic_update_slice_in_dim(keys, key, position, 1)
-        values = jax.lax.dynamic_update_slice_in_dim(values, value, position, 1)
-        scores = jnp.where(jnp.arange(LENGTH) <= position, query @ keys.mT / 8, -jnp.inf)
-        x += dense((jax.nn.softmax(scores) @ values).ravel(), f"h.{layer}.attn.c_proj")
-        hidden = dense(norm(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp.c_fc")
-        x += dense(jax.nn.gelu(hidden), f"h.{layer}.mlp.c_proj")
-        updated.append((keys, values))
-    return updated, jnp.argmax(w["wte.weight"] @ norm(x, "ln_f"))
-
-
 @contextmanager
-def in_process(_: td.Client) -> Iterator[Call]:
-    import jax
+def served_together(client: td.Client, file: str, settle_seconds: float) -> Iterator[Call]:
+    """A token for each of several sessions, which are forks of one that has the weights."""
+    with client.session() as weights, ExitStack() as opened:
+        weights.load(file)
+        sessions = [opened.enter_context(client.session(parent=weights)) for _ in FIRST_TOKENS]
+        tokens, position = FIRST_TOKENS, 0
 
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    loaded = load_file(checkpoint()).items()
-    w = {name.removeprefix("transformer."): jax.numpy.array(array) for name, array in loaded}
-    empty = partial(jax.numpy.zeros, (gpt2.HEADS, LENGTH, gpt2.HEAD_WIDTH), np.float32)
-    caches = [(empty(), empty()) for _ in range(gpt2.LAYERS)]
-    step = jax.jit(jax_step, donate_argnums=1)
-    positions, token = itertools.cycle(range(LENGTH)), FIRST_TOKEN
+        def rewind() -> None:
+            nonlocal tokens, position
+            tokens, position = FIRST_TOKENS, 0
+            for s in sessions:
+                s["position"] = 0
 
-    def call() -> int:
-        nonlocal caches, token
-        caches, best = step(w, caches, token, next(positions))
-        token = int(best)
-        return token
+        def call() -> list[int]:
+            nonlocal tokens, position
+            if position == LENGTH:
+                rewind()
+            futures = [gpt2.step.submit(*pair) for pair in zip(sessions, tokens, strict=True)]
+            tokens, position = [int(future.result()) for future in futures], position + 1
+            return tokens
 
-    yield call
-
-
-def first_tokens(client: td.Client) -> list[int]:
-    with in_process(client) as call:
-        return [call() for _ in range(CHECKED_STEPS)]
-
-
-def one_session(bench: Bench) -> Iterator[Result]:
-    expected = list(map(np.array, bench.run_fresh("tensord", first_tokens)))
-    cases = {"tensord": Case("tensord", served), "in process": Case("tensord", in_process)}
-    ours, theirs = (1 / seconds for seconds in bench.time(cases, expected).values())
-    source = f"{ours:.0f} / {theirs:.0f} tokens a second"
-    yield Result("tensord's rate / in process", ours / theirs, Target("at least", 0.9), source)
+        for s in sessions:
+            gpt2.start(s, LENGTH)
+        settle(client, call, calls=5, limit=settle_seconds)
+        rewind()  # So that the tokens which are checked come from batches.
+        yield call
 
 
-ROWS = {"distilgpt2": one_session}
+def expected_tokens(bench: Bench, file: str) -> np.ndarray:
+    """By step and sequence, according to JAX in process."""
+    return np.transpose(bench.run_fresh("nobody", continuations, file=file))
+
+
+def eager(contender: str, file: str, sequences: int) -> Case:
+    folder, tokens = str(Path(file).parent), FIRST_TOKENS[:sequences]
+    return Case(contender, "decoding", folder=folder, first_tokens=tokens, length=LENGTH)
+
+
+def rates(bench: Bench, cases: dict[str, Case], expected: np.ndarray) -> dict[str, float]:
+    """Tokens a second, of the cases that take part."""
+    present = {label: case for label, case in cases.items() if bench.has(case.contender)}
+    return {k: expected[0].size / t for k, t in bench.time(present, list(expected)).items()}
+
+
+def on_cpu(bench: Bench) -> Iterator[Result]:
+    file, count = checkpoint(), len(FIRST_TOKENS)
+    expected = expected_tokens(bench, file)
+    one, jitted = "one session", "the step jitted in process"
+    many, batch = f"{count} sessions", f"eager Transformers on a batch of {count}"
+    alone = {
+        one: Case("tensord", served, file=file),
+        jitted: Case("tensord", in_process, file=file),
+    }
+    settle_seconds = 0 if bench.quick else SETTLE_SECONDS
+    together = {
+        many: Case("tensord", served_together, file=file, settle_seconds=settle_seconds),
+        batch: eager("transformers", file, count),
+    }
+    found = rates(bench, alone, expected[:, :1]) | rates(bench, together, expected)
+    yield rate_ratio(found, one, jitted, "tokens", Target("at least", 0.9))
+    yield rate_ratio(found, many, one, "tokens", Target("at least", 4))
+    if batch in found:
+        yield rate_ratio(found, many, batch, "tokens", Target("at least", 2))
+
+
+def why_no_gpu(bench: Bench) -> str | None:
+    if not any(Path("/dev").glob("nvidia[0-9]*")):
+        return "This machine has no GPU"
+    if not any(
+        d.name.replace("_", "-").startswith("jax-cuda") for d in importlib.metadata.distributions()
+    ):
+        return "The `cuda` extra is not installed"
+    return None if bench.has("transformers") else "It needs the peer `transformers`"
+
+
+def on_gpu(bench: Bench) -> Iterator[Result | Skipped]:
+    ours, theirs = "one session on a GPU", "eager Transformers"
+    if why := why_no_gpu(bench):
+        yield Skipped(f"Rate of {ours} / {theirs}", why)
+        return
+    file = checkpoint()
+    cases = {
+        ours: Case("tensord_gpu", served, file=file),
+        theirs: eager("transformers_gpu", file, 1),
+    }
+    found = rates(bench, cases, expected_tokens(bench, file)[:, :1])
+    yield rate_ratio(found, ours, theirs, "tokens", Target("at least", 2))
+
+
+ROWS = {"cpu": on_cpu, "gpu": on_gpu}

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import tensord as td
 from benchmarks.contenders import Call
+from benchmarks.contenders.tensord import server_process
 from benchmarks.harness.bench import Bench, Case
 from benchmarks.harness.report import Result, Target, duration, ratio
 from benchmarks.suites.decode import checkpoint
@@ -57,21 +57,16 @@ def committing(_: td.Client) -> Iterator[Call]:
 def small_step(bench: Bench) -> Iterator[Result]:
     times = bench.time(
         {
-            "durable step": Case("tensord", counting, durable=True),
+            "A durable step": Case("tensord", counting, durable=True),
             "scratch step": Case("tensord", counting, durable=False),
             "bare commit": Case("tensord", committing),
             "256 submitted": Case("tensord", counting, durable=True, together=256),
         }
     )
     times["(scratch step + bare commit)"] = times["scratch step"] + times["bare commit"]
-    times["one of 256 submitted"] = times["256 submitted"] / 256
-    yield ratio(times, "durable step", "(scratch step + bare commit)", Target("at most", 1.5))
-    yield ratio(times, "one of 256 submitted", "bare commit")
-
-
-def server_process() -> psutil.Process:
-    (server,) = psutil.Process().children()
-    return server
+    times["One of 256 submitted"] = times["256 submitted"] / 256
+    yield ratio(times, "A durable step", "(scratch step + bare commit)", Target("at most", 1.5))
+    yield ratio(times, "One of 256 submitted", "bare commit")
 
 
 def measure_patches(client: td.Client, mebibytes: int, updates: int) -> tuple[float, float]:
@@ -97,9 +92,9 @@ def patches(bench: Bench) -> Iterator[Result]:
     )
     sizes, target = f"{large} MiB / 16 MiB", Target("at most", 2)
     source = f"{duration(seconds)} / {duration(small_seconds)}"
-    yield Result(f"time, {sizes}", seconds / small_seconds, target, source)
+    yield Result(f"Time, {sizes}", seconds / small_seconds, target, source)
     source = f"{written / 1024:,.0f} KiB / {small_written / 1024:,.0f} KiB"
-    yield Result(f"bytes written, {sizes}", written / max(small_written, 1), target, source)
+    yield Result(f"Bytes written, {sizes}", written / max(small_written, 1), target, source)
 
 
 @contextmanager
@@ -109,7 +104,7 @@ def forking(client: td.Client, mebibytes: int) -> Iterator[Call]:
         yield lambda: client.session(next(_names), parent=parent).close()
 
 
-def measure_forks(client: td.Client, forks: int) -> dict[str, int]:
+def measure_forks(client: td.Client, file: str, forks: int) -> dict[str, int]:
     server = server_process()
     folder = Path(next(a for a in server.cmdline() if a.startswith("--data=")).partition("=")[2])
 
@@ -118,7 +113,7 @@ def measure_forks(client: td.Client, forks: int) -> dict[str, int]:
         return {"memory": server.memory_info().rss, "disk": on_disk}
 
     with client.session("weights") as weights:
-        weights.load(checkpoint())
+        weights.load(file)
         before = used()
         for _ in range(forks):
             client.session(next(_names), parent=weights).close()
@@ -129,8 +124,10 @@ def forks(bench: Bench) -> Iterator[Result]:
     cases = {f"fork of {n} MiB": Case("tensord", forking, mebibytes=n) for n in (256, 1)}
     yield ratio(bench.time(cases), *cases, Target("at most", 1.5))
     number = 20 if bench.quick else 1000
-    for kind, size in bench.run_fresh("tensord", measure_forks, forks=number).items():
-        measure = f"{kind} added by {number:,} forks of distilgpt2"
+    for kind, size in bench.run_fresh(
+        "tensord", measure_forks, file=checkpoint(), forks=number
+    ).items():
+        measure = f"{kind.capitalize()} added by {number:,} forks of distilgpt2"
         yield Result(measure, size / MIB, Target("under", 100), unit=" MiB")
 
 

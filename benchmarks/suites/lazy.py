@@ -50,8 +50,8 @@ def interpreting(client: td.Client, ops: int) -> Iterator[Call]:
 
 def record(bench: Bench) -> Iterator[Result]:
     cases = {
-        "recording 1,000 ops": Case("tensord", recording, ops=1000),
-        "NumPy's 1,000": Case("tensord", computing, ops=1000),
+        "Recording 1,000 ops": Case("tensord", recording, ops=1000),
+        "running them on NumPy": Case("tensord", computing, ops=1000),
     }
     yield ratio(bench.time(cases), *cases, Target("under", 10))
 

@@ -57,7 +57,7 @@ def peak(bench: Bench) -> Iterator[Result]:
     size = 128 << 20 if bench.quick else 1 << 30
     for measure, used in bench.run_fresh("tensord", measure_peaks, size=size).items():
         source = f"{used >> 20:,} MiB / {size >> 20:,} MiB"
-        yield Result(f"peak of {measure} / size", used / size, Target("under", 1.3), source)
+        yield Result(f"Peak of the {measure} / size", used / size, Target("under", 1.3), source)
 
 
 ROWS = {"peak": peak}

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.harness.bench import Bench, Case
 from benchmarks.harness.environments import REQUIREMENTS
-from benchmarks.harness.report import Result, Target
+from benchmarks.harness.report import Result, Target, rate_ratio
 from benchmarks.harness.worker import WorkerError
 from benchmarks.networks import SAMPLE_RATE, Feed, Load
 
@@ -63,19 +63,19 @@ def sentences() -> Feed:
 def peers(bench: Bench, load: Load) -> dict[str, Case]:
     case = partial(Case, setup="network", **load._asdict())
     cases = {
-        "triton unary": case("triton", streamed=False, waits=False),
-        "mlserver": case("mlserver"),
+        "Triton, unary": case("triton", streamed=False, waits=False),
+        "MLServer": case("mlserver"),
     }
     # With many callers on its stream, Triton 2.51 crashes or fails requests within a run.
     if load.callers > 1:
-        cases["triton unary, full batches"] = case("triton", streamed=False, waits=True)
+        cases["Triton, unary, full batches"] = case("triton", streamed=False, waits=True)
     else:
-        cases["triton stream"] = case("triton", streamed=True, waits=False)
+        cases["Triton, stream"] = case("triton", streamed=True, waits=False)
     pin = f"onnxruntime=={onnxruntime.__version__}"
     for peer in {"triton", "mlserver"}.intersection(bench.peers):
         if pin not in (REQUIREMENTS / f"{peer}.txt").read_text().split():
             raise WorkerError(f"{peer}.txt must have {pin}, as tensord does here")
-    return {label: case for label, case in cases.items() if case.contender in bench.peers}
+    return {label: case for label, case in cases.items() if bench.has(case.contender)}
 
 
 def compare(
@@ -88,21 +88,20 @@ def compare(
     ours, rivals = partial(Case, "tensord_models", **load._asdict()), peers(bench, load)
     cases = {OURS: ours("own_client"), THROUGH_TRITONCLIENT: ours("tritonclient")}
     if of_in_process:
-        cases["in process"] = ours("in_process")
+        cases["ONNX Runtime in process"] = ours("in_process")
     times = bench.time(cases | rivals, expected, TOLERANCE)
     calls = load.callers * len(load.batches())
     rates = {label: calls / seconds for label, seconds in times.items()}
 
     def ratio(label: str, other: str, target: Target | None = None) -> Result:
-        source = f"{rates[label]:,.0f} / {rates[other]:,.0f} calls a second"
-        return Result(f"{label}'s rate / {other}", rates[label] / rates[other], target, source)
+        return rate_ratio(rates, label, other, "calls", target)
 
     fastest: dict[str, str] = {}
     for label in sorted(rivals, key=times.__getitem__):
         fastest.setdefault(rivals[label].contender, label)
     for label in OURS, THROUGH_TRITONCLIENT:
         if of_in_process:
-            yield ratio(label, "in process", of_in_process if label == OURS else None)
+            yield ratio(label, "ONNX Runtime in process", of_in_process if label == OURS else None)
         elif not rivals:
             yield Result(label, rates[label], unit=" calls a second")
         for rank, rival in enumerate(fastest.values()):

@@ -131,10 +131,10 @@ def survey(bench: Bench, size: str) -> Iterator[Result]:
     for result in results:
         log.info("  %-52s %5.2fx  %s", result.measure, result.figure, result.source)
     yield from results[:WORST_SHOWN]
-    yield Result(f"median of {len(ratios)} ops", statistics.median(ratios.values()))
+    yield Result(f"Median of {len(ratios)} ops", statistics.median(ratios.values()))
     if size == "large":
         share = 100 * statistics.mean(map(TARGET.met_by, ratios.values()))
-        yield Result(f"ops within {TARGET.bound}x", share, Target("at least", 100), unit="%")
+        yield Result(f"Ops within {TARGET.bound}x", share, Target("at least", 100), unit="%")
 
 
 ROWS = {size: partial(survey, size=size) for size in ("small", "large")}

@@ -14,6 +14,7 @@ from benchmarks.contenders.echo import COMPUTED
 from benchmarks.contenders.tensord import stateful
 from benchmarks.harness.bench import Bench, Case
 from benchmarks.harness.report import Result, Target, ratio
+from benchmarks.interfaces import array
 from benchmarks.workloads import WORKLOADS
 from tensord.v1 import runtime_pb2 as pb
 from tensord.v1.runtime_pb2_grpc import RuntimeStub
@@ -34,17 +35,17 @@ def published(client: td.Client, workload: str, name: str) -> Iterator[grpc.Chan
 
 
 @contextmanager
-def unary_run(client: td.Client, workload: str) -> Iterator[Call]:
+def unary_run(client: td.Client, workload: str, token: str = "") -> Iterator[Call]:
     (x,), name = WORKLOADS[workload].inputs(), f"run-{workload}"
-    with published(client, workload, name) as channel:
-        stub = RuntimeStub(channel)
-        request = pb.RunRequest(session=stub.CreateSession(pb.CreateSessionRequest()).session)
+    metadata = [("authorization", f"Bearer {token}")] if token else None
+    with published(client, workload, name) as channel, client.session() as s:
+        run, request = RuntimeStub(channel).Run, pb.RunRequest(session=s.id)
         request.model, tensor = name, request.named_inputs["x"].value.tensor
         tensor.dtype, tensor.shape[:] = "float32", x.shape
 
         def call() -> np.ndarray:
             tensor.data = x.tobytes()
-            return np.frombuffer(stub.Run(request).named_outputs["output"].tensor.data, np.float32)
+            return array(run(request, metadata=metadata).named_outputs["output"])
 
         yield call
 

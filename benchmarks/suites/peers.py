@@ -198,8 +198,8 @@ def markdown(found: Found) -> str:
     return "\n\n".join(make(found, ran) for make in tables)
 
 
-def draw(found: Found, folder: Path) -> None:
+def draw(found: Found, path: Path) -> None:
     from benchmarks.harness import chart  # Matplotlib takes a second to import.
 
     bars = {row.title: row.ratios for row in leads(found, RIVALS, "Geometric mean", None)}
-    chart.draw(folder / "performance.svg", bars, OURS, "Times as fast as the best peer")
+    chart.draw(path, bars, OURS, "Times as fast as the best peer on each row")
