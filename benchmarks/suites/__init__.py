@@ -2,7 +2,7 @@
 
 A suite has `ROWS`, a dict from a row's name to a function that takes the `Bench` and yields
 `Result`s. The cases that only it uses live beside them. A suite whose rows yield something else has
-`markdown`, which takes what they yielded by row, and maybe `draw`, which also takes the chart's path.
+`markdown`, which takes what they yielded by row, and maybe `draw`, which also takes a path.
 """
 
 import importlib
