@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +17,13 @@ import jax
 
 from tensord.ir.errors import Error
 from tensord_server.engine.compiled import Compiled, Layout
-from tensord_server.engine.costs import traced_nodes
 from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature
+from tensord_server.engine.stacking import Batch, BatchLayout
 from tensord_server.engine.trial import Trial
 from tensord_server.engine.workers import Workers
+from tensord_server.telemetry.metrics import COMPILE_SECONDS, EVENTS
 
 # XLA's time grows faster than the graph: at this size it can take minutes.
 MAX_COMPILED_NODES = 20_000
@@ -51,6 +52,8 @@ class Entry:
     compile_seconds: float = 0.0
     from_disk: bool = False
     trial: Trial = field(default_factory=Trial)
+    # Set if its executable is for several calls at once.
+    batch: Batch | None = None
 
     @property
     def tier(self) -> str:
@@ -92,8 +95,6 @@ class CompileCache:
         remembered = max(max_entries, 1024)
         self._families: cachetools.LRUCache[str, _Family] = cachetools.LRUCache(remembered)
         self._evicted: cachetools.LRUCache[str, None] = cachetools.LRUCache(remembered)
-        # By tenant, so that none can watch what another does.
-        self.counters: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._awaited = Workers(threads, "compile")
         self._builds = itertools.count(1)
         self._background = Workers(1, "background-compile")
@@ -102,14 +103,22 @@ class CompileCache:
         if (entry := self.entries.get(signature.key)) is not None:
             self.entries.move_to_end(signature.key)
             entry.hits += 1
-            self.counters[tenant]["cache_hits"] += 1
+            EVENTS[tenant]["cache_hits"] += 1
             return entry
         entry = self.entries[signature.key] = Entry(signature, tenant, self._why_missed(signature))
         self._family(signature).note_miss(signature)
         if len(self.entries) > self._max_entries:
             key, oldest = self.entries.popitem(last=False)
             self._evicted[key] = None
-            self.counters[oldest.tenant]["evictions"] += 1
+            EVENTS[oldest.tenant]["evictions"] += 1
+        return entry
+
+    def add_batch(self, signature: Signature, tenant: str, batch: Batch, plan: Plan) -> Entry:
+        """Starts to compile an executable for several calls, in the background."""
+        entry = self.lookup(signature, tenant)
+        entry.miss, entry.batch = "calls were waiting together", batch
+        entry.trial = Trial("unbatched", "batched")
+        self.compile(entry, plan, Counter(), background=True)
         return entry
 
     def _why_missed(self, signature: Signature) -> str:
@@ -146,23 +155,25 @@ class CompileCache:
     ) -> None:
         pool = self._background if background else self._awaited
         try:
-            built = await pool.run(entry.tenant, self._build, entry.signature.key, plan)
+            built = await pool.run(entry.tenant, self._build, entry, plan)
         except Exception as error:
-            _log.warning("cannot compile %r: %r", entry.signature.name, error)
+            _log.warning("cannot compile %r", entry.signature.name, exc_info=error)
             # JAX says so where an op has no derivative.
             is_plain = isinstance(error, Error | NotImplementedError)
             entry.failure = f"{error!s:.200}" if is_plain else "XLA refused it"
-            self.counters[entry.tenant]["failed_compiles"] += 1
+            EVENTS[entry.tenant]["failed_compiles"] += 1
             return
         entry.compiled, entry.from_disk, entry.compile_seconds = built
-        for tally in (self.counters[entry.tenant], counters):
+        if not entry.from_disk:
+            COMPILE_SECONDS.observe(entry.compile_seconds)
+        for tally in (EVENTS[entry.tenant], counters):
             tally["disk_hits" if entry.from_disk else "compiles"] += 1
 
-    def _build(self, key: str, plan: Plan) -> tuple[Compiled, bool, float]:
-        if (nodes := traced_nodes(plan.graph)) > MAX_COMPILED_NODES:
-            raise Error(f"its {nodes} nodes are above the limit of {MAX_COMPILED_NODES}")
-        start = time.perf_counter()
-        layout = Layout(plan)
+    def _build(self, entry: Entry, plan: Plan) -> tuple[Compiled, bool, float]:
+        key, start = entry.signature.key, time.perf_counter()
+        layout = BatchLayout(plan, entry.batch) if entry.batch else Layout(plan)
+        if layout.nodes > MAX_COMPILED_NODES:
+            raise Error(f"its {layout.nodes} nodes are above the limit of {MAX_COMPILED_NODES}")
         stored = self._disk.load(key) if self._disk else None
         executable = stored or layout.compile()
         seconds = time.perf_counter() - start
@@ -170,7 +181,7 @@ class CompileCache:
             jax.clear_caches()
         if self._disk and stored is None:
             self._disk.save(key, executable)
-        return Compiled(layout, executable), stored is not None, seconds
+        return layout.load(executable), stored is not None, seconds
 
     def close(self) -> None:
         for pool in (self._awaited, self._background):

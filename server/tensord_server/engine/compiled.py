@@ -7,7 +7,7 @@ variables that it patches after all checks are known, and it drops those patches
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensord.ir import dtypes
+from tensord.ir.errors import ResourceExhaustedError
 from tensord.ir.graph import Graph, Node
 from tensord.ir.indexing import Key
 from tensord.ir.nested import NESTED_RULES
 from tensord_server.engine.budget import Memory
+from tensord_server.engine.costs import traced_nodes
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.interpreter import numpy_evaluator
 from tensord_server.engine.kernels import KERNELS, Array, Kernel, kernel_for, range_error
@@ -71,24 +73,38 @@ class Layout:
         # The executable's outputs, with those that take a donation first.
         leading = [plan.replaced.index(i) for i in self.donated]
         self.order = leading + sorted(set(range(len(graph.outputs))) - set(leading))
+        self.nodes, self.peak_bytes = traced_nodes(graph), plan.peak_bytes
 
     def compile(self) -> jax.stages.Compiled:
-        graph = self.plan.graph
-        values = range(len(graph.inputs), len(graph.types))
-        evaluate = Evaluator(
-            graph, self._bind, sorted(values, key=lambda v: v not in self.before_checks)
-        )
-        inputs = self.donated + self.read
+        evaluate, inputs = self._evaluator(), self.donated + self.read
 
         def program(*given: Array) -> list[Array]:
             by_number = dict(zip(inputs, given, strict=True))
             watch = Watch(Failure())
-            results = evaluate([by_number.get(i) for i in range(len(graph.inputs))], watch)
-            report = [jnp.stack(watch.failure)] if self.late else []
-            return [results[position] for position in self.order] + report
+            results = evaluate([*map(by_number.get, range(len(self.plan.graph.inputs)))], watch)
+            return self._arranged(results, watch.failure)
 
-        specs = [jax.ShapeDtypeStruct(graph.inputs[i].shape, graph.inputs[i].dtype) for i in inputs]
-        jitted = jax.jit(program, donate_argnums=range(len(self.donated)), keep_unused=True)
+        return self._compile(program, inputs, len(self.donated))
+
+    def load(self, executable: jax.stages.Compiled) -> "Compiled":
+        return Compiled(self, executable)
+
+    def _evaluator(self) -> Evaluator:
+        graph = self.plan.graph
+        values = range(len(graph.inputs), len(graph.types))
+        order = sorted(values, key=lambda value: value not in self.before_checks)
+        return Evaluator(graph, self._bind, order)
+
+    def _arranged(self, results: Sequence[Array], failure: Failure) -> list[Array]:
+        report = [jnp.stack(failure)] if self.late else []
+        return [results[position] for position in self.order] + report
+
+    def _compile(
+        self, program: Callable[..., list[Array]], inputs: list[int], donations: int
+    ) -> jax.stages.Compiled:
+        types = [self.plan.graph.inputs[i] for i in inputs]
+        specs = [jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in types]
+        jitted = jax.jit(program, donate_argnums=range(donations), keep_unused=True)
         return jitted.lower(*specs).compile(_COMPILER_OPTIONS)
 
     def _bind(self, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
@@ -113,24 +129,43 @@ class Compiled:
         # XLA's own figure is a lower bound too, but sometimes the higher one.
         analysis: Any = executable.memory_analysis()
         fresh = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-        self.peak_bytes: int = max(layout.plan.peak_bytes, analysis.temp_size_in_bytes + fresh)
+        self.peak_bytes: int = max(layout.peak_bytes, analysis.temp_size_in_bytes + fresh)
 
     def run(self, inputs: Sequence[Buffer], claimed: list[int], memory: Memory) -> list[Buffer]:
         """The graph's outputs. On success, the claimed inputs are spent."""
+        self.check(inputs)
+        results = self._execute(self._arguments(inputs, claimed), inputs)
+        return self._outputs(results, inputs, claimed, memory)
+
+    def check(self, inputs: Sequence[Buffer]) -> None:
+        """Makes the range checks that come before the executable."""
         if self._check_early is not None:
             checked = self._checked
             self._check_early([x.host() if i in checked else None for i, x in enumerate(inputs)])
+
+    def _arguments(self, inputs: Sequence[Buffer], claimed: list[int]) -> list[Array]:
         # XLA never writes to a NumPy array: it copies one that is donated.
         donations = [
             inputs[i].for_donation() if i in claimed else inputs[i].host() for i in self.donated
         ]
+        return donations + [inputs[i].for_xla() for i in self._read]
+
+    def _execute(self, arguments: list[Array], *calls: Sequence[Buffer]) -> list[Array]:
         try:
-            results = self._executable(*donations, *[inputs[i].for_xla() for i in self._read])
+            results: list[Array] = self._executable(*arguments)
             results[0].block_until_ready()
-        except BaseException:
-            for i in self.donated:
-                inputs[i].forget_if_consumed()
+        except BaseException as error:
+            for inputs in calls:
+                for i in self.donated:
+                    inputs[i].forget_if_consumed()
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                raise out_of_memory() from None
             raise
+        return results
+
+    def _outputs(
+        self, results: list[Array], inputs: Sequence[Buffer], claimed: list[int], memory: Memory
+    ) -> list[Buffer]:
         if self._complaints:
             code, culprit = np.asarray(results.pop())
             if code:
@@ -143,6 +178,10 @@ class Compiled:
         for position, result in zip(self._order, results, strict=True):
             outputs[position] = Buffer.of(self._types[position], result, memory)
         return outputs
+
+
+def out_of_memory() -> ResourceExhaustedError:
+    return ResourceExhaustedError("the machine ran out of memory for the step")
 
 
 def _host_costs(graph: Graph) -> list[float]:

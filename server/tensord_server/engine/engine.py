@@ -9,22 +9,21 @@ from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-import jax
-
 from tensord.ir.errors import FailedPreconditionError, ResourceExhaustedError
 from tensord.ir.graph import Program
 from tensord_server.engine import costs
 from tensord_server.engine.budget import Budget, Memory
 from tensord_server.engine.cache import CompileCache, Entry
-from tensord_server.engine.compiled import Compiled
+from tensord_server.engine.compiled import Compiled, out_of_memory
 from tensord_server.engine.demand import Backlog, Demand
 from tensord_server.engine.interpreter import Interpreted, ignore_float_errors
+from tensord_server.engine.lanes import Lanes, weights_of
 from tensord_server.engine.memory import Buffer
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature, signature_of
 from tensord_server.engine.trial import Tier
 from tensord_server.engine.workers import Workers
-from tensord_server.telemetry.metrics import WORKER_QUEUE
+from tensord_server.telemetry.metrics import STEP_SECONDS, WORKER_QUEUE
 
 T = TypeVar("T")
 
@@ -39,6 +38,8 @@ _QUICK_WORK = 500_000
 _QUICK_COPY_BYTES = 1 << 20
 # A step that had to wait starts only if its caller has this many times its last duration left.
 _MARGIN = 2
+# Below this, a step takes less time than its call, and a batch would only delay it.
+_BATCHABLE_SECONDS = 0.0002
 _NO_TURN = contextlib.nullcontext()
 
 
@@ -55,6 +56,7 @@ class Runnable:
         is_small = not plan.compiled_only and self.work <= _QUICK_WORK
         # Whether one call tells how long the next will take. A loop may stop early just once.
         self.is_steady = is_small or not plan.branches
+        self.weights = [] if is_small else weights_of(plan)
         # How long each tier took last time.
         self.seconds: dict[Tier, float] = {
             "interpreter": 0.0 if is_small else math.inf,
@@ -72,6 +74,7 @@ class Engine:
     ) -> None:
         self.memory, self.backlog, self.cache, self._max_work = memory, backlog, cache, max_work
         self._workers = Workers(threads, "step", ignore_float_errors)
+        self._lanes = Lanes(cache, self._workers)
         ignore_float_errors()
         self._last_caller: object = None
         self._alone_from = 0.0
@@ -104,6 +107,7 @@ class Engine:
         mode: str,
         counters: Counter[str],
         demand: Demand,
+        may_batch: bool = True,
     ) -> list[Buffer]:
         """The values of `Plan.sources`. The caller must then replace the variables written.
 
@@ -119,6 +123,9 @@ class Engine:
             values += _texts(plan, memory)
         if not plan.output_types:
             return [values[i].share() for i in plan.sources]
+
+        if runnable.weights and mode == "auto" and may_batch:
+            return await self._run_in_lane(runnable, inputs, values, counters, demand)
 
         # Before XLA sees the shapes: it aborts the process for some that are too large.
         memory.check(plan.peak_bytes, plan)
@@ -173,6 +180,7 @@ class Engine:
             runnable.seconds[tier] = seconds
         if entry is not None and mode == "auto" and not entry.trial.is_decided:
             entry.trial.record(tier, seconds)
+        STEP_SECONDS[tier].observe(seconds)
         counters["compiled_runs" if compiled else "interpreted_runs"] += 1
         if copies:
             counters["copies"] += copies
@@ -180,6 +188,29 @@ class Engine:
         # The worker and its future outlive the step, and a buffer left there counts as an owner.
         computed.clear()
         return [values[i].share() for i in plan.sources]
+
+    async def _run_in_lane(
+        self,
+        runnable: Runnable,
+        inputs: Sequence[Buffer],
+        values: list[Buffer],
+        counters: Counter[str],
+        demand: Demand,
+    ) -> list[Buffer]:
+        """Runs it in a batch with other sessions' calls, if there are any and that is faster."""
+        lane = None
+        if min(runnable.seconds.values()) >= _BATCHABLE_SECONDS:
+            lane = self._lanes.find(runnable.plan, runnable.signature, runnable.weights, inputs)
+        try:
+            if lane is None or (computed := await lane.enter(inputs, counters, demand)) is None:
+                return await self.run(runnable, inputs, "auto", counters, demand, may_batch=False)
+        finally:
+            if lane is not None:
+                lane.leave()
+        self.cache.lookup(runnable.signature, runnable.tenant)
+        values += computed
+        computed.clear()
+        return [values[i].share() for i in runnable.plan.sources]
 
     def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Runs a program that writes nothing, in the calling thread."""
@@ -238,10 +269,8 @@ def _timed(
     start = time.perf_counter()
     try:
         return tier.run(inputs, claimed, memory), time.perf_counter() - start
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            raise ResourceExhaustedError("the machine ran out of memory for the step") from None
-        raise
+    except MemoryError:
+        raise out_of_memory() from None
 
 
 def _not_interpretable(plan: Plan) -> FailedPreconditionError:

@@ -33,12 +33,11 @@ class Evaluator:
         first = len(graph.inputs)
         self._outputs, self._blanks = _picker(graph.outputs), [None] * len(graph.nodes)
         self._steps: list[Step] = []
-        needed = set(graph.outputs)
+        needed = {*graph.outputs, CONTEXT}
         for value in reversed([*(range(first, len(graph.types)) if order is None else order)]):
-            node = graph.nodes[value - first]
-            dead = [i for i in node.inputs if i not in needed and graph.sizes[i] > _FREE_BYTES]
-            needed.update(node.inputs)
-            kernel, operands = bind(value, node)
+            kernel, operands = bind(value, graph.nodes[value - first])
+            dead = [i for i in operands if i not in needed and graph.sizes[i] > _FREE_BYTES]
+            needed.update(operands)
             self._steps.append(Step(value, kernel, _picker(operands), dead))
         self._steps.reverse()
 

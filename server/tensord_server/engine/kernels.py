@@ -242,6 +242,8 @@ def _scatter(
         return scatter_in_place(np.array(x, order="C"), updates, native_index(key, indices), mode)
     if x.size == 0:
         return x
+    if x.ndim == 0:  # XLA ends the process on a scatter into a scalar.
+        return _scatter(xp, x[None], updates, key=((None, None, None), *key), mode=mode).reshape(())
     if x.dtype == dtypes.bool_:
         mode = {"add": "max", "multiply": "min"}.get(mode, mode)
 
@@ -320,6 +322,20 @@ def _extreme(name: str) -> Kernel:
     return kernel
 
 
+def _place_of(name: str) -> Kernel:
+    def kernel(xp: ModuleType, x: Array, *, axis: int) -> Array:
+        size = x.shape[axis]
+        if xp is np or not 1024 <= size < 2**31:
+            return getattr(x, f"arg{name}")(axis)
+        # XLA's own takes one element at a time. These passes are vectorized, and ten times faster.
+        x = jax.lax.stop_gradient(x)
+        is_it = (x == _extreme(name)(xp, x, axis=axis, keepdims=True)) | xp.isnan(x)
+        places = jax.lax.broadcasted_iota(dtypes.int32, x.shape, axis)
+        return xp.where(is_it, places, size - 1).min(axis).astype(dtypes.int64)
+
+    return kernel
+
+
 KERNELS: dict[str, Kernel] = {
     "astype": _astype,
     "check_range": _check_range,
@@ -347,8 +363,8 @@ KERNELS: dict[str, Kernel] = {
     "prod": _in_float32(lambda xp, x, **where: xp.prod(x, dtype=x.dtype, **where)),
     "max": _in_float32(_extreme("max")),
     "min": _in_float32(_extreme("min")),
-    "argmax": _in_float32(lambda xp, x, *, axis: x.argmax(axis)),
-    "argmin": _in_float32(lambda xp, x, *, axis: x.argmin(axis)),
+    "argmax": _in_float32(_place_of("max")),
+    "argmin": _in_float32(_place_of("min")),
     "cumulative_sum": _in_float32(_cumulative_sum),
     "cumulative_prod": _in_float32(lambda xp, x, *, axis: xp.cumprod(x, axis, x.dtype)),
     "matmul": _in_float32(lambda xp, a, b: a @ b),

@@ -44,6 +44,11 @@ class Signature(NamedTuple):
             shown.append(f"... {len(self.parts)} in all")
         return f"{self.name}({', '.join(shown)}) on {_DEVICE}"
 
+    def batched(self, size: int, shared: tuple[int, ...]) -> "Signature":
+        """For `size` calls at once, which have these inputs in common."""
+        key, family = _digest((self.key, size, shared)), _digest((self.family, size))
+        return Signature(key, family, f"{self.name} x{size}", self.parts)
+
     def difference_from(self, earlier: "Signature") -> str:
         pairs = zip(earlier.parts, self.parts, strict=False)
         # A variable's name is not in the key, so that alone is no reason.

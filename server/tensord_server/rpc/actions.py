@@ -126,9 +126,7 @@ class Actions(ModelActions):
             "commits": EVENTS[context.tenant]["commits"],
             "cache_entries": sum(e.tenant == context.tenant for e in cache.entries.values()),
         }
-        return pb.GetStatsResponse(
-            counters={**cache.counters[context.tenant], **self._library.counters, **counters}
-        )
+        return pb.GetStatsResponse(counters={**EVENTS[context.tenant], **counters})
 
     # Sessions
 

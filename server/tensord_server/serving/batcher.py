@@ -6,7 +6,6 @@ A batch is whatever is waiting when the network becomes free, so a lone call nev
 import asyncio
 import itertools
 import time
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from tensord.ir.constant import to_bytes
 from tensord.ir.dtypes import HostArray
+from tensord_server.engine.batches import count_batch
 from tensord_server.engine.demand import Demand, DroppedError
 from tensord_server.engine.engine import QUICK_SECONDS, Engine
 from tensord_server.models.network import Arrays, Network
@@ -36,10 +36,8 @@ class _Call(NamedTuple):
 
 
 class Batcher:
-    def __init__(
-        self, network: Network, axes: dict[str, int], engine: Engine, counters: Counter[str]
-    ) -> None:
-        self._network, self._axes, self._engine, self._counters = network, axes, engine, counters
+    def __init__(self, network: Network, axes: dict[str, int], engine: Engine) -> None:
+        self._network, self._axes, self._engine = network, axes, engine
         # Calls that can run together, oldest group first.
         self._waiting: dict[Hashable, list[_Call]] = {}
         self._is_busy = False
@@ -136,7 +134,7 @@ class Batcher:
     def _finish(self, calls: Sequence[_Call], ran: tuple[list[_Outcome], bool]) -> None:
         outcomes, were_together = ran
         if were_together:
-            self._counters.update(batches=1, batched_runs=len(calls))
+            count_batch("model", calls[0].demand.tenant, len(calls))
         for call, outcome in zip(calls, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 call.future.set_exception(outcome)

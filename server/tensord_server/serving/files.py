@@ -1,7 +1,5 @@
 """A model from the operator's file. Its state is the session's variables "<model>/<state>"."""
 
-from collections import Counter
-
 from tensord.ir.dtypes import HostArray
 from tensord.ir.errors import FailedPreconditionError
 from tensord.ir.types import TensorType
@@ -17,7 +15,7 @@ from tensord_server.sessions.state import Value
 
 
 class FileModel(Model):
-    def __init__(self, name: str, loaded: Loaded, engine: Engine, counters: Counter[str]) -> None:
+    def __init__(self, name: str, loaded: Loaded, engine: Engine) -> None:
         network = self._network = loaded.network
         self.name, self.platform, self.hidden_state = name, network.platform, network.hidden_state
         self.batches = bool(loaded.batch_axes) and not network.hidden_state
@@ -27,7 +25,7 @@ class FileModel(Model):
         self.inputs = {n: port for n, port in self._all_inputs.items() if n not in self.state}
         kept = {state.output for state in loaded.state}
         self.outputs = {port.name: port for port in network.outputs if port.name not in kept}
-        self._batcher = Batcher(network, loaded.batch_axes, engine, counters)
+        self._batcher = Batcher(network, loaded.batch_axes, engine)
 
     async def run(self, call: ModelCall, inputs: Tensors, mode: str, vet: Vet | None) -> Tensors:
         session, memory = call.session, call.demand.memory
@@ -50,6 +48,8 @@ class FileModel(Model):
         outputs = tensors if session is None else {name: tensors[name] for name in self.outputs}
         if vet is not None:
             vet(tensor.type for tensor in outputs.values())
+        if session is not None:
+            session.counters["model_runs"] += 1
         if session is not None and self._states:
             new = {variable: tensors[state.output] for variable, state in self._states.items()}
             session.write({variable: Value(x.type, (x.share(),)) for variable, x in new.items()})

@@ -66,7 +66,6 @@ class Library:
         self._leases = Leases(self._store, self._adopt) if self._store.is_shared else None
         # One change at a time, so that the last one asked for is the one that stands.
         self._changing = asyncio.Lock()
-        self.counters: collections.Counter[str] = collections.Counter()
 
     def renewal(self, tenant: str, name: str = "") -> asyncio.Future[None] | None:
         """What to wait for, if anything, before asking about this model or all of the tenant's."""
@@ -141,7 +140,7 @@ class Library:
                 raise FailedPreconditionError(
                     f"model {name!r} failed to load: {entry.error}"
                 ) from None
-            entry.model, entry.error = FileModel(name, loaded, self._engine, self.counters), ""
+            entry.model, entry.error = FileModel(name, loaded, self._engine), ""
             _log.info("loaded the model %r", name)
 
     def _read(self, source: str) -> files.Loaded:
