@@ -19,23 +19,23 @@ def count(s):
     s["n"] += 1
     return s["n"]
 
-client = td.connect(sys.argv[1], timeout=20)
+client = td.connect(sys.argv[1], timeout=20, shortcut=sys.argv[3] == "True")
 s = client.session(sys.argv[2], compile="never")
 """
 
 
-def run(session, script):
+def run(session, script, shortcut=True):
     """Runs a script in a process of its own, with `s` as this session."""
     session["n"] = 0
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    done = subprocess.run(
-        [*command, session.client.address, session.id], capture_output=True, text=True, timeout=100
-    )
+    arguments = [session.client.address, session.id, str(shortcut)]
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
-def test_a_client_works_after_interrupts_at_any_moment(session):
+@pytest.mark.parametrize("shortcut", [True, False])
+def test_a_client_works_after_interrupts_at_any_moment(session, shortcut):
     script = """
         class Interrupt(BaseException):
             pass
@@ -59,7 +59,7 @@ def test_a_client_works_after_interrupts_at_any_moment(session):
         assert seen == sorted(set(seen))
         print(seen[-1])
     """
-    assert int(run(session, script)) == int(session["n"])
+    assert int(run(session, script, shortcut)) == int(session["n"])
 
 
 def test_a_forked_child_must_connect_again(session):
@@ -82,11 +82,12 @@ def test_submitted_calls_finish_before_the_interpreter_exits(session):
     assert int(session["n"]) == 3000
 
 
-def test_closing_a_client_frees_its_socket_and_threads(client):
+@pytest.mark.parametrize("shortcut", [True, False])
+def test_closing_a_client_frees_its_socket_and_threads(client, shortcut):
     process = psutil.Process()
     descriptors, threads = process.num_fds(), process.num_threads()
     for _ in range(60):
-        td.connect(client.address).close()
+        td.connect(client.address, shortcut=shortcut).close()
     wait_until(
         lambda: process.num_fds() < descriptors + 20 and process.num_threads() < threads + 20
     )

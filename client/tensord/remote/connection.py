@@ -205,7 +205,11 @@ class Connection:
                 self._receive()
 
     def _receive(self) -> None:
-        if (stream := self._stream or self._open()) is None:
+        try:
+            stream = self._stream or self._open()
+        except Ended as end:
+            return self._note_outage(end.details)
+        if stream is None:
             return None
         try:
             replies, size, attachments = stream.receive()
@@ -286,6 +290,9 @@ class Connection:
                 pending, lambda r: unknown if r.sequence <= resent else from_status(code, details)
             )
             return
+        self._note_outage(details)
+
+    def _note_outage(self, details: str) -> None:
         if self._outage is not None:
             time.sleep(0.05)
         self._outage = (self._outage[0] if self._outage else time.monotonic(), details)

@@ -35,13 +35,17 @@ def is_nearby(address: str) -> bool:
 def open_shortcut(
     channel: grpc.Channel, address: str, metadata: Sequence[tuple[str, str]], timeout: float
 ) -> "Shortcut | None":
-    """None if there is none. Any trouble then shows again on the stream that is opened instead."""
+    """None if there is none. Raises `Ended` if the server is away, and so cannot say."""
+    ask: Any = channel.unary_unary(_OPEN)
     request = pb.OpenShortcutRequest(address=address).SerializeToString()
-    with contextlib.suppress(grpc.RpcError, OSError):
-        ask: Any = channel.unary_unary(_OPEN)
-        reply = ask(request, timeout, tuple(metadata))
-        if (offer := pb.OpenShortcutResponse.FromString(reply)).socket:
-            return Shortcut(offer)
+    try:
+        offer = pb.OpenShortcutResponse.FromString(ask(request, timeout, tuple(metadata)))
+        return Shortcut(offer) if offer.socket else None
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            raise Ended(error.code(), error.details() or "") from None
+    except OSError:
+        pass  # As when a container's port is published.
     return None
 
 
