@@ -8,13 +8,17 @@ import logging
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from benchmarks import suites
 from benchmarks.harness import page
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.environments import PEERS
 from benchmarks.harness.report import results_table
-from benchmarks.harness.worker import WorkerError
+from benchmarks.harness.worker import PeerCrashError, WorkerError
+
+RETRIES = 3
 
 log = logging.getLogger("benchmarks")
 
@@ -70,12 +74,23 @@ def parse() -> argparse.Namespace:
     return options
 
 
+def measure(row: Callable[[Bench], Iterable[Any]], bench: Bench) -> list[Any]:
+    """A peer's crash starts the row again, since Triton's stream does so now and then."""
+    for _ in range(RETRIES):
+        try:
+            return list(row(bench))
+        except PeerCrashError as error:
+            log.warning("  starting again, since %s", str(error).partition("\n")[0])
+            bench.restart()
+    return list(row(bench))
+
+
 def run(name: str, options: argparse.Namespace) -> None:
     suite, found, start = suites.load(name), {}, time.monotonic()
     with Bench(options.peers, quick=options.quick) as bench:
         for row in options.rows[name]:
             log.info("%s/%s", name, row)
-            found[row] = list(suite.ROWS[row](bench))
+            found[row] = measure(suite.ROWS[row], bench)
     log.info("%s took %.0f s", name, time.monotonic() - start)
     markdown = getattr(suite, "markdown", results_table)(found)
     print(f"\n## {name}\n\n{markdown}\n", flush=True)

@@ -45,6 +45,7 @@ def serve() -> Iterator[triton.InferenceServerClient]:
             "--model-control-mode=explicit",
             "--grpc-address=127.0.0.1",
             f"--grpc-port={PORT}",
+            "--grpc-infer-allocation-pool-size=512",  # At least the requests in flight.
             "--allow-http=false",
             "--allow-metrics=false",
         ]

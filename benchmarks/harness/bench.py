@@ -14,7 +14,7 @@ from benchmarks.harness.environments import peer_of
 from benchmarks.harness.report import duration
 from benchmarks.harness.worker import Worker, WorkerError
 
-SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their last job.
+SETTLE_SECONDS = 0.04  # Thread pools spin for a while after their last job.
 IDLE_CORES = 0.05  # The most that a waiting contender may use before the figures are in doubt.
 CLEARLY_SLOWER = 1.3
 
@@ -54,11 +54,11 @@ class Bench:
             self._warm_up = self._peer_warm_up = self._turn
         else:
             self._rounds, self._settle = 7, SETTLE_SECONDS
-            self._turn = {"seconds": 0.12, "calls": 3, "limit": 0.3}
+            self._turn = {"seconds": 0.1, "calls": 3, "limit": 0.3}
             # Long enough for `auto` to compile in the background and then try both tiers.
             self._warm_up = {"seconds": 1, "calls": 100, "limit": 2.5}
             # A peer has compiled by the time that its outputs are checked.
-            self._peer_warm_up = {"seconds": 0.3, "calls": 10, "limit": 0.6}
+            self._peer_warm_up = {"seconds": 0.4, "calls": 10, "limit": 0.6}
 
     def __enter__(self) -> Self:
         return self
@@ -80,14 +80,14 @@ class Bench:
         expected: Sequence[np.ndarray],
         atol: float = 1e-7,
     ) -> dict[str, Best]:
-        """Each entrant's fastest way. A short heat drops its ways that are clearly slower."""
+        """Each entrant's fastest way. Those that are clearly slower as they warm up are dropped."""
         finalists: dict[str, dict[str, str]] = {}
         cases: dict[str, Case] = {}
         for entrant, ways in entrants.items():
             heat, labels = {}, {way: f"{entrant}: {way}".removesuffix(": ") for way in ways}
             for way, case in ways.items():
-                worker = self._open(labels[way], case, expected, atol)
-                heat[way] = statistics.median(worker.ask("time", label=labels[way], **self._turn))
+                # The quickest tenth, since noise only ever adds, and must not drop the best way.
+                heat[way] = np.quantile(self._open(labels[way], case, expected, atol), 0.1)
             for way, case in ways.items():
                 if heat[way] <= CLEARLY_SLOWER * min(heat.values()):
                     cases[labels[way]] = case
@@ -107,6 +107,11 @@ class Bench:
         with Worker(contender) as worker:
             return worker.ask("run", function=_address(function), arguments=arguments)
 
+    def restart(self) -> None:
+        """Ends all workers. Those that are needed again start anew."""
+        self._running.close()
+        self._workers.clear()
+
     def has(self, contender: str) -> bool:
         """Whether it takes part in this run."""
         return peer_of(contender) in (None, *self.peers)
@@ -124,23 +129,26 @@ class Bench:
             if peer_of(contender) and contender != but:
                 worker.pause()
 
-    def _open(self, label: str, case: Case, expected: Sequence[np.ndarray], atol: float) -> Worker:
+    def _open(
+        self, label: str, case: Case, expected: Sequence[np.ndarray], atol: float
+    ) -> list[float]:
+        """Sets it up, checks it, and returns the durations of its warm-up."""
         worker = self._worker(case.contender)
         worker.ask("open", label=label, setup=case.setup, arguments=case.arguments)
         _check(label, worker.ask("outputs", label=label, steps=len(expected)), expected, atol)
         warm_up = self._peer_warm_up if peer_of(case.contender) else self._warm_up
-        worker.ask("time", label=label, **warm_up)
-        return worker
+        return worker.ask("time", label=label, **warm_up)
 
     def _take_turns(self, cases: Mapping[str, Case]) -> dict[str, float]:
         """The median of each open case, which is then closed."""
         durations: dict[str, list[float]] = {label: [] for label in cases}
-        stolen = dict.fromkeys(self._workers, 0.0)
+        awake = {name: worker for name, worker in self._workers.items() if not peer_of(name)}
+        stolen = dict.fromkeys(awake, 0.0)
         for _ in range(self._rounds):
             for label, case in cases.items():
                 worker = self._worker(case.contender)
                 time.sleep(self._settle)
-                idle = {name: w.cpu_seconds() for name, w in self._workers.items() if w != worker}
+                idle = {name: w.cpu_seconds() for name, w in awake.items() if w != worker}
                 durations[label] += worker.ask("time", label=label, **self._turn)
                 for name, before in idle.items():
                     stolen[name] += self._workers[name].cpu_seconds() - before

@@ -28,6 +28,10 @@ class WorkerError(Exception):
     """A contender could not start, crashed, hung or gave a wrong answer."""
 
 
+class PeerCrashError(WorkerError):
+    """It was a peer that crashed or hung."""
+
+
 class Worker:
     def __init__(self, contender: str) -> None:
         if peer_of(contender) and not network.can_be_private():
@@ -84,7 +88,8 @@ class Worker:
         self._log.seek(0)
         tail = self._log.read()[-8000:].decode(errors="replace")
         fate = "failed" if answered else "hung"
-        raise WorkerError(f"{self._contender} {fate} in {method} {arguments}:\n{tail}")
+        error = PeerCrashError if peer_of(self._contender) else WorkerError
+        raise error(f"{self._contender} {fate} in {method} {arguments}:\n{tail}")
 
     def pause(self) -> None:
         if not self._paused:

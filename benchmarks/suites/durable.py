@@ -84,11 +84,11 @@ def measure_patches(client: td.Client, mebibytes: int, updates: int) -> tuple[fl
 
 def patches(bench: Bench) -> Iterator[Result]:
     large = 64 if bench.quick else 1024
-    # As many bytes of patches as the large table has.
-    updates = large * MIB // (TOUCHED * WIDTH * 4)
+    # As many bytes of patches as the large table has, and eight times those of the small one.
+    to_fill = MIB // (TOUCHED * WIDTH * 4)
     (seconds, written), (small_seconds, small_written) = (
-        bench.run_fresh("tensord", measure_patches, mebibytes=n, updates=updates)
-        for n in (large, 16)
+        bench.run_fresh("tensord", measure_patches, mebibytes=n, updates=times * n * to_fill)
+        for n, times in ((large, 1), (16, 8))
     )
     sizes, target = f"{large} MiB / 16 MiB", Target("at most", 2)
     source = f"{duration(seconds)} / {duration(small_seconds)}"
