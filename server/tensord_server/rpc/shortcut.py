@@ -44,7 +44,8 @@ class Shortcuts:
         if sys.platform == "linux":
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(socket_address(self._name))
-            await asyncio.get_running_loop().create_unix_server(
+            # It would close if nothing held it.
+            self._listener = await asyncio.get_running_loop().create_unix_server(
                 lambda: _Socket(self._start), sock=listener, backlog=1024
             )
             self._address = address
