@@ -166,8 +166,8 @@ def attention(
     A query that may attend to nothing gives zeros.
     """
     (q, dtype), (k, _), (v, _) = widened(query), widened(key), widened(value)
-    if min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa:
-        raise InvalidArgumentError(f"needs tensors of rank {2 + enable_gqa} or more")
+    if min(q.ndim, k.ndim, v.ndim) < (rank := 3 if enable_gqa else 2):
+        raise InvalidArgumentError(f"needs tensors of rank {rank} or more")
     if enable_gqa:
         k, v = _repeat_heads(k, q.shape[-3]), _repeat_heads(v, q.shape[-3])
     scores = (q @ k.mT) * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)

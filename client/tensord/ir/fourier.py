@@ -14,7 +14,7 @@ _TAKES = {"fftn": _COMPLEX, "ifftn": _COMPLEX, "rfftn": _REAL, "irfftn": _COMPLE
 
 
 def fourier_rule(
-    x: TensorType, *, axes: tuple[int, ...], kind: str, lengths: Shape, norm: str
+    x: TensorType, /, *, axes: tuple[int, ...], kind: str, lengths: Shape, norm: str
 ) -> TensorType:
     """`lengths` are those of the signal along `axes`. The operand already fits them."""
     if x.dtype not in _TAKES.get(kind, ()):

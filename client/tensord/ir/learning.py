@@ -25,6 +25,7 @@ def check_setting(name: str, values: Shape, count: int, least: int) -> None:
 def _conv(
     x: TensorType,
     weight: TensorType,
+    /,
     *,
     before: Shape,
     after: Shape,
@@ -55,7 +56,7 @@ def _conv(
     return TensorType(x.dtype, (batch, filters, *counts))
 
 
-def _threefry(key: TensorType, counters: TensorType) -> TensorType:
+def _threefry(key: TensorType, counters: TensorType, /) -> TensorType:
     """Encrypts each counter with Threefry-2x32, whose first word is the high half."""
     if key != KEY:
         raise InvalidArgumentError(f"a key is {KEY}, not {key}; make one with td.random.key")
@@ -64,7 +65,7 @@ def _threefry(key: TensorType, counters: TensorType) -> TensorType:
     return counters
 
 
-def _erfinv(x: TensorType) -> TensorType:
+def _erfinv(x: TensorType, /) -> TensorType:
     if x.dtype != dtypes.float64:
         raise InvalidArgumentError(f"takes float64, not {x}")
     return x
@@ -73,6 +74,6 @@ def _erfinv(x: TensorType) -> TensorType:
 LEARNING_RULES: dict[str, Callable[..., TensorType]] = {
     "conv": _conv,
     "erfinv": _erfinv,
-    "stop_gradient": lambda x: x,
+    "stop_gradient": lambda x, /: x,
     "threefry": _threefry,
 }

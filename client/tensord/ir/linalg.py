@@ -17,21 +17,21 @@ _LAPACK_DTYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.compl
 _MAX_ELEMENTS = 1 << 28
 
 
-def _eigen(a: Shape, *, vectors: bool) -> list[Shape]:
+def _eigen(a: Shape, /, *, vectors: bool) -> list[Shape]:
     return [a[:1], a] if vectors else [a[:1]]
 
 
-def _qr(a: Shape, *, full: bool) -> list[Shape]:
+def _qr(a: Shape, /, *, full: bool) -> list[Shape]:
     inner = a[0] if full else min(a)
     return [(a[0], inner), (inner, a[1])]
 
 
-def _svd(a: Shape, *, full: bool, vectors: bool) -> list[Shape]:
+def _svd(a: Shape, /, *, full: bool, vectors: bool) -> list[Shape]:
     left, right = a if full else (min(a), min(a))
     return [(a[0], left), (min(a),), (right, a[1])] if vectors else [(min(a),)]
 
 
-def _solve(a: Shape, b: Shape) -> list[Shape]:
+def _solve(a: Shape, b: Shape, /) -> list[Shape]:
     """The solution, and 1 if the matrix is singular."""
     if a[0] != b[0]:
         raise InvalidArgumentError(f"{a[0]} equations cannot have {b[0]} right-hand sides")
@@ -40,12 +40,12 @@ def _solve(a: Shape, b: Shape) -> list[Shape]:
 
 # From the shape of one matrix of each operand, and the attributes.
 FACTORS: dict[str, Callable[..., list[Shape]]] = {
-    "cholesky": lambda a: [a],
-    "det": lambda a: [()],
+    "cholesky": lambda a, /: [a],
+    "det": lambda a, /: [()],
     "eig": _eigen,
     "eigh": _eigen,
     "qr": _qr,
-    "slogdet": lambda a: [(), ()],
+    "slogdet": lambda a, /: [(), ()],
     "solve": _solve,
     "svd": _svd,
 }

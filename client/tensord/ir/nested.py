@@ -45,13 +45,13 @@ def _count(name: str, number: int, most: int) -> int:
     return number
 
 
-def _item(results: TensorType, *, index: int) -> TensorType:
+def _item(results: TensorType, /, *, index: int) -> TensorType:
     if not isinstance(results, TupleType):
         raise InvalidArgumentError(f"{results} is no tuple")
     return results.items[_count("index", index, len(results.items) - 1)]
 
 
-def _cond(predicate: TensorType, *operands: TensorType, yes: "Graph", no: "Graph") -> TupleType:
+def _cond(predicate: TensorType, /, *operands: TensorType, yes: "Graph", no: "Graph") -> TupleType:
     _expect("the predicate", [predicate], [_FLAG])
     results = _results(yes, operands)
     _expect("the second branch's results", _results(no, operands), results)

@@ -2,7 +2,8 @@
 
 A rule takes the operands' types and the op's attributes, and returns the result's type. Rules never
 promote: the array layer writes every cast into the graph. They are the server's only check of a
-graph, so a rule must refuse whatever its kernel cannot take.
+graph, so a rule must refuse whatever its kernel cannot take. Its operands are positional only, or
+an attribute could pose as one.
 """
 
 import functools
@@ -28,17 +29,24 @@ NUMBERS = "biufc"
 SCATTER_KINDS = {"set": "biufcs", "add": NUMBERS, "multiply": NUMBERS, "min": "biuf", "max": "biuf"}
 # Constants and bodies are rarely equal and can be large.
 _UNMEMOIZED = frozenset(["constant", *NESTED_RULES])
+# The memo outlives every session, so it must keep nothing large.
+_MAX_MEMOIZED_OPERANDS, _MAX_MEMOIZED_SPELLING = 16, 512
 
 
 def infer(
     op: str, operands: tuple[TensorType, ...], attributes: tuple[tuple[str, Any], ...]
 ) -> TensorType:
     """The type of a node's result. Raises an error that names the op if the node is bad."""
-    return (_infer if op in _UNMEMOIZED else _infer_memoized)(op, operands, attributes)
+    if op not in _UNMEMOIZED and len(operands) <= _MAX_MEMOIZED_OPERANDS:
+        # In text too, since 1, 1.0 and True are equal as keys but not as attributes.
+        spelling = repr(attributes) if attributes else ""
+        if len(spelling) <= _MAX_MEMOIZED_SPELLING:
+            return _infer_memoized(op, operands, attributes, spelling)
+    return _infer(op, operands, attributes)
 
 
 def _infer(
-    op: str, operands: tuple[TensorType, ...], attributes: tuple[tuple[str, Any], ...]
+    op: str, operands: tuple[TensorType, ...], attributes: tuple[tuple[str, Any], ...], _: str = ""
 ) -> TensorType:
     if op not in RULES:
         raise InvalidArgumentError(f"unknown op {op!r:.60}")
@@ -93,7 +101,7 @@ def _iota(*, size: int) -> TensorType:
     return TensorType(dtypes.int64, (size,))
 
 
-def _astype(x: TensorType, *, dtype: str) -> TensorType:
+def _astype(x: TensorType, /, *, dtype: str) -> TensorType:
     target = as_dtype(dtype)
     kinds = KINDS[x.dtype] + KINDS[target]
     _require("s" not in kinds, f"cannot cast {x} to {dtype}")
@@ -101,32 +109,33 @@ def _astype(x: TensorType, *, dtype: str) -> TensorType:
     return TensorType(target, x.shape)
 
 
-def _check_range(x: TensorType, *, low: int, high: int, message: str) -> TensorType:
+def _check_range(x: TensorType, /, *, low: int, high: int, message: str) -> TensorType:
     """Passes `x` through, or fails the step with `message`, whose `{}` is the first bad element."""
     _common_dtype("iu", x)
     _require((type(low), type(high), type(message)) == (int, int, str), "malformed bounds")
+    _require(bool(message), "needs a message")
     return x
 
 
-def _where(condition: TensorType, yes: TensorType, no: TensorType) -> TensorType:
+def _where(condition: TensorType, yes: TensorType, no: TensorType, /) -> TensorType:
     _common_dtype("b", condition)
     dtype = _common_dtype("biufcs", yes, no)
     return TensorType(dtype, broadcast(condition.shape, yes.shape, no.shape))
 
 
-def _reshape(x: TensorType, *, shape: Shape) -> TensorType:
+def _reshape(x: TensorType, /, *, shape: Shape) -> TensorType:
     _require(math.prod(checked_shape(shape)) == x.size, f"cannot reshape {x} to {list(shape)}")
     return TensorType(x.dtype, shape)
 
 
-def _broadcast_to(x: TensorType, *, shape: Shape) -> TensorType:
+def _broadcast_to(x: TensorType, /, *, shape: Shape) -> TensorType:
     trailing = zip(reversed(x.shape), reversed(checked_shape(shape)), strict=False)
     fits = len(x.shape) <= len(shape) and all(size in (1, target) for size, target in trailing)
     _require(fits, f"cannot broadcast {x} to {list(shape)}")
     return TensorType(x.dtype, shape)
 
 
-def _permute_dims(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
+def _permute_dims(x: TensorType, /, *, axes: tuple[int, ...]) -> TensorType:
     _require(len(_axes(axes, x)) == len(x.shape), f"{axes} is no permutation of the axes of {x}")
     return TensorType(x.dtype, tuple(x.shape[axis] for axis in axes))
 
@@ -143,12 +152,12 @@ def _concat(*parts: TensorType, axis: int) -> TensorType:
     return TensorType(dtype, (*before, sum(part.shape[axis] for part in parts), *after))
 
 
-def _gather(x: TensorType, *indices: TensorType, key: Key) -> TensorType:
+def _gather(x: TensorType, /, *indices: TensorType, key: Key) -> TensorType:
     return TensorType(x.dtype, selected_shape(x.shape, key, indices))
 
 
 def _scatter(
-    x: TensorType, updates: TensorType, *indices: TensorType, key: Key, mode: str
+    x: TensorType, updates: TensorType, /, *indices: TensorType, key: Key, mode: str
 ) -> TensorType:
     _require(mode in SCATTER_KINDS, f"the mode must be one of {', '.join(SCATTER_KINDS)}")
     _common_dtype(SCATTER_KINDS[mode], x, updates)
@@ -157,7 +166,7 @@ def _scatter(
 
 
 def _reduction(kinds: str, *, has_identity: bool) -> Callable[..., TensorType]:
-    def rule(x: TensorType, *, axis: tuple[int, ...], keepdims: bool) -> TensorType:
+    def rule(x: TensorType, /, *, axis: tuple[int, ...], keepdims: bool) -> TensorType:
         _require(isinstance(keepdims, bool), "keepdims must be a bool")
         reduced = [x.shape[i] for i in _axes(axis, x)]
         _require(has_identity or 0 not in reduced, f"cannot reduce an empty axis of {x}")
@@ -168,26 +177,26 @@ def _reduction(kinds: str, *, has_identity: bool) -> Callable[..., TensorType]:
     return rule
 
 
-def _arg_reduction(x: TensorType, *, axis: int) -> TensorType:
+def _arg_reduction(x: TensorType, /, *, axis: int) -> TensorType:
     reduced = _reduction("biuf", has_identity=False)(x, axis=(axis,), keepdims=False)
     return TensorType(dtypes.int64, reduced.shape)
 
 
-def _cumulative(x: TensorType, *, axis: int) -> TensorType:
+def _cumulative(x: TensorType, /, *, axis: int) -> TensorType:
     _axes((axis,), x)
     return TensorType(_common_dtype("iufc", x), x.shape)
 
 
-def _sort(x: TensorType, *, axis: int) -> TensorType:
+def _sort(x: TensorType, /, *, axis: int) -> TensorType:
     _axes((axis,), x)
     return TensorType(_common_dtype("biuf", x), x.shape)
 
 
-def _argsort(x: TensorType, *, axis: int) -> TensorType:
+def _argsort(x: TensorType, /, *, axis: int) -> TensorType:
     return TensorType(dtypes.int64, _sort(x, axis=axis).shape)
 
 
-def _matmul(a: TensorType, b: TensorType) -> TensorType:
+def _matmul(a: TensorType, b: TensorType, /) -> TensorType:
     dtype = _common_dtype(NUMBERS, a, b)
     problem = f"cannot multiply {a} by {b}"
     _require(bool(a.shape and b.shape), f"{problem}: a scalar has no axis to contract")

@@ -18,7 +18,7 @@ def _require_ordered(x: TensorType) -> None:
         raise InvalidArgumentError(f"needs an axis of at most {_MAX_LENGTH} elements, not {x}")
 
 
-def _true_places(mask: TensorType, *, size: int) -> TensorType:
+def _true_places(mask: TensorType, /, *, size: int) -> TensorType:
     """The first `size` places at which a vector is true, padded with its length."""
     if mask.dtype != dtypes.bool_ or len(mask.shape) != 1:
         raise InvalidArgumentError(f"needs a vector of bool, not {mask}")
@@ -31,19 +31,19 @@ def _require_searchable(vector: TensorType, x: TensorType) -> None:
         raise InvalidArgumentError(f"needs a vector of the dtype of {x}, not {vector}")
 
 
-def _isin(x: TensorType, members: TensorType) -> TensorType:
+def _isin(x: TensorType, members: TensorType, /) -> TensorType:
     _require_searchable(members, x)
     return TensorType(dtypes.bool_, x.shape)
 
 
-def _searchsorted(ordered: TensorType, x: TensorType, *, side: str) -> TensorType:
+def _searchsorted(ordered: TensorType, x: TensorType, /, *, side: str) -> TensorType:
     _require_searchable(ordered, x)
     if side not in ("left", "right"):
         raise InvalidArgumentError(f"side is 'left' or 'right', not {side!r:.60}")
     return TensorType(dtypes.int64, x.shape)
 
 
-def _top_places(x: TensorType, *, k: int, largest: bool) -> TensorType:
+def _top_places(x: TensorType, /, *, k: int, largest: bool) -> TensorType:
     """The first `k` places of a stable sort along the last axis."""
     _require_ordered(x)
     if type(largest) is not bool or not 0 <= k <= x.shape[-1]:

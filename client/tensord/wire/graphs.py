@@ -63,6 +63,8 @@ def encode_attribute(setting: Any, into: pb.Attribute) -> None:
                 encode_attribute(item, into.list.items.add())
         case np.dtype() | type():
             into.text = NAMES[as_dtype(setting)]
+        case int() if not 0 <= setting < 2**64:
+            raise InvalidArgumentError("an attribute's integer must fit in 64 bits")
         case np.ndarray() | complex() | int():
             array = np.asarray(setting)
             encode_attribute(Constant.of(array.astype(as_dtype(array.dtype))), into)
