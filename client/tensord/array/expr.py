@@ -57,6 +57,9 @@ class Device:
         if (device := CURRENT.get()) is not HOST:
             device.compute_early(expr)
 
+    def note_items(self, count: float) -> None:
+        """This many items of variants were gone through while it was current."""
+
     def fetch(self, exprs: "Sequence[Expr]") -> list[HostArray]:
         """Their values, as arrays that the caller owns."""
         return _current().fetch(exprs)

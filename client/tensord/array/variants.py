@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from typing import Any, NoReturn, Self, TypeAlias
 
 from tensord.array import creation, manipulation
-from tensord.array.expr import READ, Expr, common_device
+from tensord.array.expr import CURRENT, READ, Expr, common_device
 from tensord.array.promotion import cast, result_dtype
 from tensord.array.tensor import Tensor, as_expr
 from tensord.ir import dtypes
@@ -29,6 +29,9 @@ from tensord.ir.types import (
 
 # A tensor, a variant, or host data that makes one.
 Value: TypeAlias = Any
+
+# Copying this many references to items costs about as much as visiting one.
+_COPIES_A_VISIT = 32
 
 
 class Variant:
@@ -152,6 +155,7 @@ class TensorList(_Items):
         return unflatten(type_, map(Tensor, exprs))
 
     def _spliced(self, start: int, stop: int, item: Value) -> "TensorList":
+        CURRENT.get().note_items(len(self) / _COPIES_A_VISIT)
         result = TensorList((), self.dtype)
         result._items = (*self._items[:start], result._admit(item), *self._items[stop:])
         return result
@@ -172,6 +176,7 @@ class TensorList(_Items):
 
     def stack(self) -> Tensor:
         """The items along a new first axis, with zeros for unset slots."""
+        CURRENT.get().note_items(len(self))
         rows = [
             TensorList(item, self.dtype).stack() if isinstance(item, TensorList) else item
             for item in self._items
@@ -239,11 +244,13 @@ def _flatten_into(exprs: list[Expr], item: Value, like: Any, copy: bool, depth: 
     if item is UNSET:
         return UNSET_TYPE
     if isinstance(item, _Items):
+        CURRENT.get().note_items(len(item))
         items = tuple([_flatten_into(exprs, inner, None, copy, depth + 1) for inner in item._items])
         if isinstance(item, TensorList):
             return VariantType("list", items, dtype=item._dtype)
         return VariantType("optional", items)
     if isinstance(item, dict):
+        CURRENT.get().note_items(len(item))
         is_variant = isinstance(like, VariantType)
         known = dict(zip(like.keys, like.items, strict=False)) if is_variant else {}
         types = [_flatten_into(exprs, v, known.get(k), copy, depth + 1) for k, v in item.items()]

@@ -1,15 +1,13 @@
 """Convolution and pooling over `[batch, channels, *spatial]`, as in `torch.nn.functional`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple, TypeAlias
 
 from tensord.array import reductions
 from tensord.array.blame import takes_blame
-from tensord.array.creation import asarray, astype, full
+from tensord.array.creation import asarray, astype, full, iota
+from tensord.array.elementwise import maximum, minimum
 from tensord.array.expr import record
 from tensord.array.manipulation import concat, reshape, stack
 from tensord.array.tensor import Tensor, TensorLike
@@ -112,9 +110,8 @@ def avg_pool(
     slides = _slides(total, kernel_size, stride, padding, 1, ceil_mode)
     for slide in slides:
         total = slide.reduce(total, reductions.sum, 0)
-    counts = functools.reduce(np.multiply.outer, [s.covered(count_include_pad) for s in slides])
-    divisor = counts.flat[0] if np.ptp(counts) == 0 else counts
-    return astype(total / divisor.astype(total.dtype), dtype)
+    counts = math.prod(slide.covered(total.ndim, count_include_pad) for slide in slides)
+    return astype(total / asarray(counts, dtype=total.dtype), dtype)
 
 
 class _Slide(NamedTuple):
@@ -139,12 +136,15 @@ class _Slide(NamedTuple):
         starts_inside = (whole + 1) * self.stride < self.padding + self.length
         return whole + 1 + bool(self.ceil_mode and rest and starts_inside)
 
-    def covered(self, with_padding: bool) -> dtypes.HostArray:
-        """How many elements each window has."""
-        starts = np.arange(self.stops) * self.stride - self.padding
+    def covered(self, rank: int, with_padding: bool) -> Any:
+        """How many elements each window has: one number, or a tensor along its axis."""
         margin = self.padding if with_padding else 0
-        ends = np.minimum(starts + self.size, self.length + margin)
-        return np.asarray(ends - np.maximum(starts, -margin))
+        last_end = (self.stops - 1) * self.stride - self.padding + self.size
+        if margin == self.padding and last_end <= self.length + margin:
+            return self.size
+        starts = iota(self.stops) * self.stride - self.padding
+        counts = minimum(starts + self.size, self.length + margin) - maximum(starts, -margin)
+        return reshape(counts, (self.stops, *[1] * (rank - self.axis - 1)))
 
     def reduce(self, x: Tensor, reduction: Callable[..., Tensor], fill: float) -> Tensor:
         last_start = (self.stops - 1) * self.stride

@@ -1,5 +1,6 @@
 """Runs graphs of named ops, which the unary calls and the Python interpreter send."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tensord_server.sessions.session import Session
 from tensord_server.sessions.state import Value
 
 _MAX_WEIGHT = 200_000
+_MAX_ENTRY_WEIGHT = _MAX_WEIGHT // 8
 
 
 class Lowered(NamedTuple):
@@ -28,8 +30,8 @@ class Lowerings:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._cache: cachetools.LRUCache[Hashable, Lowered] = cachetools.LRUCache(
-            _MAX_WEIGHT, getsizeof=lambda lowered: lowered.runnable.program.weight
+        self._cache: cachetools.LRUCache[Hashable, tuple[Lowered, int]] = cachetools.LRUCache(
+            _MAX_WEIGHT, getsizeof=operator.itemgetter(1)
         )
 
     async def get(
@@ -41,14 +43,16 @@ class Lowerings:
     ) -> Lowered:
         kinds = tuple([x.type if isinstance(x, Value) else x for x in inputs])
         arguments = tensors_of(inputs)
-        takes_ids = any(node.op.endswith("_variable") and not node.attributes for node in nodes)
+        # A graph that is too long to keep is not worth going through on the event loop either.
+        is_reusable = len(nodes) < _MAX_ENTRY_WEIGHT
+        keyed = nodes if is_reusable else ()
+        takes_ids = any(node.op.endswith("_variable") and not node.attributes for node in keyed)
         ids = {i: x.host().item() for i, x in enumerate(arguments) if takes_ids and _may_be_id(x)}
         # In text, since 1, 1.0 and True are equal as keys but not as attributes.
-        key = session.tenant, repr(nodes), outputs, kinds, tuple(ids.values())
-        found = self._cache.get(key)
+        key = session.tenant, repr(keyed), outputs, kinds, tuple(ids.values())
+        found, _ = self._cache.get(key if is_reusable else None, (None, 0))
         if found is not None and found.runnable.program.holds_for(session.types):
             return found
-        is_reusable = True
 
         def evaluate(program: Program) -> HostArray:
             nonlocal is_reusable
@@ -60,13 +64,15 @@ class Lowerings:
             (id_,) = self._engine.interpret_now(runnable, session.inputs_of(program, arguments))
             return id_.host()
 
-        def build() -> Lowered:
+        def build() -> tuple[Lowered, int]:
             program, types = lower(nodes, outputs, kinds, session.types, evaluate)
-            return Lowered(Runnable(program, session.tenant), types)
+            # The key and the types can be far larger than the program.
+            weight = program.weight + len(repr((key, types))) // 512
+            return Lowered(Runnable(program, session.tenant), types), weight
 
-        lowered = await self._engine.in_thread(build, tenant=session.tenant)
-        if is_reusable and lowered.runnable.program.weight + len(key[1]) // 512 < _MAX_WEIGHT // 8:
-            self._cache[key] = lowered
+        lowered, weight = await self._engine.in_thread(build, tenant=session.tenant)
+        if is_reusable and weight < _MAX_ENTRY_WEIGHT:
+            self._cache[key] = lowered, weight
         return lowered
 
 
