@@ -12,6 +12,7 @@ from tensord.wire.framing import MAX_MESSAGE_BYTES
 from tensord_server.engine.budget import Charge, Memory
 from tensord_server.engine.demand import Demand
 from tensord_server.engine.memory import Buffer
+from tensord_server.rpc.census import parsed_bytes
 from tensord_server.rpc.inference import descriptions, parameters, tensors
 from tensord_server.rpc.inference.sequences import Sequences
 from tensord_server.rpc.inference.v1 import inference_pb2 as pb
@@ -55,8 +56,9 @@ class Calls:
         async def job() -> None:
             request = _UNREAD
             try:
+                size = parsed_bytes(pb.ModelInferRequest.DESCRIPTOR, data, demand.memory)
                 request = parse(pb.ModelInferRequest, data)
-                answer = Answer(request, await self._run(demand, request, len(data)))
+                answer = Answer(request, await self._run(demand, request, size))
             except Exception as error:
                 # The traceback would keep the inputs in a cycle, and so on the memory budget.
                 answer = Answer(request, {}, span.fail(error).with_traceback(None))

@@ -11,6 +11,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from tensord.ir.errors import Error, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensord_server.engine.engine import Engine
 from tensord_server.rpc.auth import Caller
+from tensord_server.rpc.census import parsed_bytes
 from tensord_server.rpc.gate import Ending, Gate, Handler, Rpc
 from tensord_server.rpc.inference import descriptions
 from tensord_server.rpc.inference.calls import Answer, Calls
@@ -53,6 +54,7 @@ class Inference:
         async def answer(rpc: Rpc, span: Span, data: bytes) -> Any:
             if (renewal := self._library.renewal(span.caller.tenant)) is not None:
                 await asyncio.shield(renewal)
+            parsed_bytes(request_type.DESCRIPTOR, data)
             return (await perform(span, parse(request_type, data))).SerializeToString()
 
         if method.name in _NEED_NO_TOKEN:
