@@ -1,0 +1,40 @@
+"""What a server holds, by its own account and by the system's."""
+
+import re
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from servers import PATIENCE_SECONDS
+
+
+def of_process(server):
+    process = psutil.Process(server.process.pid)
+    return {
+        "resident MiB": process.memory_info().rss >> 20,
+        "threads": process.num_threads(),
+        "descriptors": process.num_fds(),
+    }
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
+
+
+def accounted_bytes(server):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{server.http_address}/metrics", timeout=PATIENCE_SECONDS) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return next(int(f.samples[0].value) for f in families if f.name == "tensord_memory_bytes")
+
+
+def check_accounted_bytes(server, expected):
+    """A stream's end may reach the server a little after it has reached its client."""
+    deadline = time.monotonic() + 10
+    while left := accounted_bytes(server) - expected:
+        assert time.monotonic() < deadline, f"{left} bytes are counted with no session left"
+        time.sleep(0.02)
