@@ -6,6 +6,7 @@ from servers import Server
 
 # `make test` needs only Python, so these run only when asked for, and then a missing tool fails.
 ON_REQUEST = {
+    "deploy": "needs docker-compose, kubectl and haproxy",
     "grpcurl": "needs grpcurl",
     "image": "needs root, buildah and debootstrap",
     "install": "needs git, and downloads packages",

@@ -5,6 +5,8 @@ The container is a chroot that shares this machine's network, so the tests keep 
 
 import contextlib
 import json
+import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,7 +20,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tensord as td
-from servers import PATIENCE_SECONDS, environment, wait_until
+from servers import PATIENCE_SECONDS, Server, environment, wait_until
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(1800)]
 
@@ -59,6 +61,23 @@ class Image:
 
     def default_command(self, *options, **variables):
         return self.command(self.config["Entrypoint"] + self.config["Cmd"], *options, **variables)
+
+    def confined_command(self, data, **variables):
+        """The default command as process 1, with nothing writable but the volume."""
+        root = output_of(*self._buildah, "mount", self._container).strip()
+        (volume,) = self.config["Volumes"]
+        script = f"""
+            mount --bind -o ro {root} {root}
+            mount --bind {data} {root}{volume}
+            mount --bind -o ro /etc/resolv.conf {root}/etc/resolv.conf
+            mount --bind -o ro /etc/hosts {root}/etc/hosts
+            mount --bind /dev {root}/dev
+            mount -t proc proc {root}/proc
+            exec chroot --userspec={self.config["User"]} {root} env -i "$@"
+        """
+        settings = [*self.config["Env"], *(f"{name}={value}" for name, value in variables.items())]
+        confined = "unshare", "--mount", "--pid", "--kill-child", "sh", "-ec", script, "sh"
+        return [*confined, *settings, *self.config["Entrypoint"]]
 
     def is_healthy(self, port):
         kind, *check = self.config["Healthcheck"]["Test"]
@@ -126,6 +145,33 @@ def test_it_takes_a_token_file_and_keeps_its_data_in_the_volume(image, port, tmp
         with td.connect(f"127.0.0.1:{port}", token="sesame") as client:
             assert client.sessions() == []
     assert Path(data, "compiled").is_dir()
+
+
+def test_it_runs_as_process_1_on_a_read_only_root(image, tmp_path):
+    shutil.chown(tmp_path, 10001, 10001)
+    hub = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
+    command = image.confined_command(tmp_path, SSL_CERT_FILE=CA_BUNDLE, **hub)
+    model = "minilm=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+    with Server(None, command=command, host="127.0.0.1", model=model) as server:
+        (first,) = psutil.Process(server.process.pid).children()
+        assert re.search(r"^NSpid:.*\t1$", Path(f"/proc/{first.pid}/status").read_text(), re.M)
+        with pytest.raises(OSError, match="Read-only"):
+            Path(f"/proc/{first.pid}/root/tmp/file").touch()
+        with server.connect() as client, client.session("kept", compile="strict") as s:
+            s["x"] = np.arange(1 << 20, dtype=np.float32)
+            assert float(td.max(s["x"] * 2)) == 2 * (2**20 - 1)
+            ids = np.ones((1, 4), np.int64)
+            outputs = client.model("minilm")(input_ids=ids, attention_mask=ids, token_type_ids=ids)
+            assert outputs["last_hidden_state"].shape == (1, 4, 384)
+        first.terminate()
+        assert server.wait() == 0
+        assert "stopping once" in server.log
+        assert not re.search("WARNING|ERROR", server.log), server.log
+    assert any(Path(tmp_path, "compiled").iterdir())
+
+
+def test_it_has_the_driver_for_postgresql(image):
+    output_of(*image.command(["python3", "-c", "import psycopg"]))
 
 
 def test_it_refuses_to_start_without_tokens(image):
