@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 
 from servers import port_of
 from tensord_server.cli.app import app
-from tensord_server.rpc.server import LONGEST_STOP_SECONDS
+from tensord_server.rpc.server import _DRAIN_SECONDS
 
 DEPLOY = ROOT / "deploy"
 SERVE = typer.main.get_command(app).commands["serve"]
@@ -86,7 +86,7 @@ def test_the_ports_are_the_servers():
 
 def test_the_server_has_time_to_stop():
     periods = [int(s["stop_grace_period"].removesuffix("s")) for s in (SINGLE, REPLICA)]
-    assert min(*periods, REPLICA_POD["terminationGracePeriodSeconds"]) > LONGEST_STOP_SECONDS
+    assert min(*periods, REPLICA_POD["terminationGracePeriodSeconds"]) >= _DRAIN_SECONDS + 10
 
 
 def test_the_probes_pass_on_a_real_server(server):

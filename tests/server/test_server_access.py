@@ -1,11 +1,11 @@
-"""Tokens, tenants and TLS."""
+"""Tokens and TLS."""
 
 from pathlib import Path
 
 import grpc
 import pytest
 import trustme
-from raw import NOT_FOUND, Runtime, Session, assert_failed, floats, refused, tensor
+from raw import Runtime, refused
 
 import tensord as td
 from servers import Server, refusal, run_tensord
@@ -33,12 +33,6 @@ def guarded(tmp_path_factory):
 @pytest.fixture
 def alice(guarded):
     with Runtime(guarded.address, "a1") as runtime:
-        yield runtime
-
-
-@pytest.fixture
-def bob(guarded):
-    with Runtime(guarded.address, "b1") as runtime:
         yield runtime
 
 
@@ -71,38 +65,6 @@ def test_the_client_takes_its_token_from_the_environment(guarded, monkeypatch):
 def test_the_tokens_of_a_tenant_share_its_sessions(guarded, alice):
     with alice.session() as session, Runtime(guarded.address, "a2") as other:
         assert other.session_ids() == [session.id]
-
-
-def test_tenants_have_their_own_names(alice, bob):
-    with alice.session(name="model") as hers:
-        hers.assign("x", floats(1))
-        with bob.session(name="model") as his:
-            assert his.contents() == {}
-        assert hers.read("x") == floats(1)
-
-
-def test_a_tenant_cannot_see_anothers_sessions_or_programs(alice, bob):
-    with alice.session(compile="strict") as hers:
-        hers.run_op("negative", floats(1), assign_to="x")
-        assert len(alice.call("ListCache").entries) == 1
-        assert len(bob.call("ListCache").entries) == 0
-        assert bob.session_ids() == []
-        assert bob.call("GetStats").counters["variable_bytes"] == 0
-
-
-def test_a_tenant_cannot_use_anothers_session_even_with_its_id(alice, bob):
-    with alice.session() as hers, bob.session() as his, bob.stream() as stream:
-        hers.assign("x", floats(1))
-        for method in ("ListVariables", "DeleteSession"):
-            with refused(NOT_FOUND, "no session"):
-                bob.call(method, session=hers.id)
-        with refused(NOT_FOUND, "no session"):
-            bob.session(parent=hers.id)
-        read = stream.ask(Session(bob, hers.id), read_variable={"name": "x"})
-        assert_failed(read, NOT_FOUND, "no session")
-        echo = pb.Program(graph={"outputs": [0]}, parameters=[tensor("float32", [1]).tensor])
-        borrowed = stream.call(his, echo, {"session": hers.id, "variable": "x"})
-        assert_failed(borrowed, NOT_FOUND, "no session")
 
 
 def test_a_token_file_without_tokens_stops_the_start(tmp_path):

@@ -2,6 +2,9 @@
 
 import ipaddress
 import json
+import os
+import shutil
+import subprocess
 
 import grpc
 import numpy as np
@@ -9,9 +12,21 @@ import psutil
 import pytest
 from raw import EXHAUSTED, Runtime, node, packed, refused, unpacked
 
-from servers import Server, port_of, refusal, run_tensord, wait_until
+from servers import (
+    PATIENCE_SECONDS,
+    TENSORD,
+    Server,
+    environment,
+    flags,
+    port_of,
+    refusal,
+    run_tensord,
+    wait_until,
+)
 from tensord.v1 import runtime_pb2 as pb
 from tensord_server.cli import machine
+
+AS_PROCESS_1 = "unshare", "--map-root-user", "--pid", "--kill-child"
 
 
 def test_it_listens_on_loopback_alone_by_default(server):
@@ -104,18 +119,35 @@ def test_a_bad_option_is_named(tmp_path, option, setting):
     assert option.replace("_", "-") in refusal(tmp_path, **{option: setting})
 
 
+@pytest.mark.parametrize("mistake", ["host", "token_file", "tls_cert", "port"])
+def test_a_mistake_is_refused_before_jax_loads(tmp_path, taken_port, mistake):
+    (empty := tmp_path / "empty").touch()
+    wrong = {"host": "0.0.0.0", "token_file": empty, "tls_cert": empty, "port": taken_port}
+    options = flags({"data": tmp_path, "port": taken_port, mistake: wrong[mistake]})
+    *imports, last = run_tensord("serve", *options, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+    assert last.startswith("tensord: ")
+    assert {line.rpartition("|")[2].strip() for line in imports} & {"grpc", "jax"} == {"grpc"}
+
+
 def test_a_data_folder_that_cannot_be_made_is_named(tmp_path):
     (file := tmp_path / "file").touch()
     assert str(file) in refusal(file)
 
 
-def test_sigterm_drops_readiness_and_lets_the_step_finish(tmp_path):
+@pytest.mark.parametrize(
+    "launcher",
+    [(), pytest.param(AS_PROCESS_1, marks=pytest.mark.slow)],
+    ids=["as a child", "as process 1"],
+)
+def test_sigterm_drops_readiness_and_lets_the_step_finish(tmp_path, launcher):
+    if launcher and (not shutil.which("unshare") or subprocess.call([*launcher, "true"])):
+        pytest.skip("this system allows no namespaces")
     # Seconds of work, which ends at the fixed point of the cosine.
     cosines = [node("cos", i) for i in range(100)]
     graph = pb.Graph(nodes=[node("ones", shape=(1 << 20,)), *cosines, node("max", 100)])
     graph.outputs.append(101)
     with (
-        Server(tmp_path) as server,
+        Server(tmp_path, command=(*launcher, *TENSORD)) as server,
         Runtime(server.address) as runtime,
         runtime.stream() as idle,
         runtime.stream() as busy,
@@ -123,7 +155,8 @@ def test_sigterm_drops_readiness_and_lets_the_step_finish(tmp_path):
         step = busy.command(runtime.session(compile="never"), run={"graph": graph})
         busy.send(step, pb.Command(sequence=2))
         assert busy.receive().sequence == 2  # So the step before it has been accepted.
-        server.process.terminate()
+        process = psutil.Process(server.process.pid)
+        (process.children()[0] if launcher else process).terminate()
         wait_until(lambda: server.probe("/readyz") == 503)
         assert server.probe("/healthz") == 200
         with refused(grpc.StatusCode.UNAVAILABLE, "shutting down"):
@@ -131,6 +164,15 @@ def test_sigterm_drops_readiness_and_lets_the_step_finish(tmp_path):
         assert unpacked(busy.receive().run.outputs[0]) == pytest.approx(0.7390851332)
         assert server.wait() == 0
         assert "Traceback" not in server.log
+
+
+def test_sigterm_ends_a_start_that_hangs(tmp_path):
+    os.mkfifo(tokens := tmp_path / "tokens")
+    command = [*TENSORD, "serve", *flags(Server(tmp_path, token_file=tokens).options)]
+    # Opening the pipe returns once the server waits to read it.
+    with subprocess.Popen(command, env=environment()) as process, tokens.open("w"):
+        process.terminate()
+        assert process.wait(PATIENCE_SECONDS) == 0
 
 
 def test_the_cache_command_lists_what_was_compiled(server, runtime):

@@ -1,0 +1,78 @@
+"""What stays right while the server is busy."""
+
+import contextlib
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import onnx.parser
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from raw import NOT_FOUND, Runtime, floats, node, refused
+from watching import Scrape
+
+from servers import Server, wait_until
+from tensord.v1 import runtime_pb2 as pb
+from tensord.v1.runtime_pb2_grpc import RuntimeStub
+from tensord_server.cli import machine
+
+
+def cosines(count):
+    """A step that takes about a second for each hundred, and then writes `late`."""
+    nodes = [node("ones", shape=(1 << 20,)), *(node("cos", i) for i in range(count))]
+    return pb.Graph(
+        nodes=[*nodes, node("max", count), node("assign_variable", count + 1, name="late")]
+    )
+
+
+def test_a_cancelled_step_of_an_expired_session_reaches_no_later_session(server, runtime):
+    doomed = runtime.session(ttl_seconds=0.2, compile="never")
+    step = RuntimeStub(runtime.channel).Run.future(
+        pb.RunRequest(session=doomed.id, graph=cosines(30))
+    )
+    wait_until(lambda: Scrape(server)("backlog") or step.done())
+    step.cancel()
+    wait_until(lambda: doomed.id not in runtime.session_ids())
+    with runtime.session() as first, runtime.session() as second:
+        first.assign("x", floats(1))
+        second.assign("x", floats(2))
+        assert (first.contents(), second.contents()) == ({"x": floats(1)}, {"x": floats(2)})
+    with refused(NOT_FOUND, "expired"):
+        doomed.read("late")
+
+
+@pytest.mark.slow
+def test_health_answers_with_every_worker_busy_100_streams_open_and_a_model_loading(tmp_path):
+    (models := tmp_path / "models").mkdir()
+    with (
+        Server(tmp_path / "data", models=models) as server,
+        Runtime(server.address) as runtime,
+        ThreadPoolExecutor(1) as pool,
+        contextlib.ExitStack() as stack,
+    ):
+        streams = [stack.enter_context(runtime.stream()) for _ in range(100)]
+        for stream in streams[: machine.cpus() + 6]:
+            session = runtime.session(compile="never")
+            stream.send(stream.command(session, run={"graph": cosines(2000)}))
+        wait_until(lambda: Scrape(server)("queued", queue="worker"))
+        graph = """
+            heavy (float[n, 3] x) => (float[n, 4000000] y)
+            <int64[2] shape = {3, 4000000}, float[3, 1] column = {1, 1, 1}> {
+                wide = Expand(column, shape)
+                y = MatMul(x, wide)
+            }"""
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {graph}')
+        onnx.save(model, models / "heavy.onnx")
+        loads = [pool.submit(runtime.call, "LoadModel", name="heavy") for _ in range(3)]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        checks = 0
+        while not loads[-1].done():
+            with grpc.insecure_channel(server.address) as channel:
+                check = health_pb2_grpc.HealthStub(channel).Check
+                answer = check(health_pb2.HealthCheckRequest(), timeout=1)
+            assert answer.status == health_pb2.HealthCheckResponse.SERVING
+            with direct.open(f"http://{server.http_address}/readyz", timeout=1):
+                checks += 1
+        assert checks
+        assert [load.exception() for load in loads] == [None] * 3
+        assert Scrape(server)("queued", queue="worker")
