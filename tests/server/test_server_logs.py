@@ -112,6 +112,7 @@ def test_failed_authentication_is_logged_at_a_bounded_rate(server, alice):
     assert Scrape(server)("unlogged_lines_total", cause="rate") > 100
 
 
+@pytest.mark.slow
 def test_at_the_level_debug_each_call_has_a_line_and_text_stays_text(tmp_path):
     with buggy(tmp_path, log_level="DEBUG") as server, Runtime(server.address, "sesame") as alice:
         with alice.session() as session, refused(INTERNAL, "internal error"):

@@ -166,6 +166,7 @@ def test_sigterm_drops_readiness_and_lets_the_step_finish(tmp_path, launcher):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_start_that_hangs(tmp_path):
     os.mkfifo(tokens := tmp_path / "tokens")
     command = [*TENSORD, "serve", *flags(Server(tmp_path, token_file=tokens).options)]

@@ -159,6 +159,7 @@ def test_a_comment_may_end_a_line(line, caller):
     assert parse_tokens(Path("tokens"), line).find("Bearer sesame") == caller
 
 
+@pytest.mark.slow
 def test_new_certificates_serve_new_connections(tmp_path):
     secret, authorities, pems = Secret(tmp_path), [tmp_path / "old", tmp_path / "new"], []
     for path in authorities:

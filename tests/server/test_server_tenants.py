@@ -44,7 +44,7 @@ def infer(triton, headers, **sequence):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tenants")
-    (folder / "tokens").write_text("a1 alice\nb1 bob admin\nc1 carol\n")
+    (folder / "tokens").write_text("a1 alice\nb1 bob admin\nc1 carol\nd1 dave admin\n")
     with Server(folder / "data", token_file=folder / "tokens") as shared:
         yield shared
 
@@ -103,18 +103,19 @@ def test_the_client_cannot_open_fork_or_delete_anothers_session(bob, hers):
             bob.delete_session(reference)
 
 
-def test_names_are_a_tenants_own(bob):
-    with pytest.raises(td.NotFoundError, match="those served are: none"):
-        bob.model("her_function")
-    with pytest.raises(td.NotFoundError):
-        bob.unload_model("her_function")
-    model = bob.publish("her_function", td.function(lambda x: -x), ONES)
-    assert model(x=ONES)["output"].tolist() == [-1, -1, -1]
-    bob.unload_model("her_function")
-    with bob.session("her_name") as s:
-        assert list(s) == []
-        s["total"] = 0
-    bob.delete_session("her_name")
+def test_names_are_a_tenants_own(server):
+    with server.connect(token="d1") as dave:
+        with pytest.raises(td.NotFoundError, match="those served are: none"):
+            dave.model("her_function")
+        with pytest.raises(td.NotFoundError):
+            dave.unload_model("her_function")
+        model = dave.publish("her_function", td.function(lambda x: -x), ONES)
+        assert model(x=ONES)["output"].tolist() == [-1, -1, -1]
+        dave.unload_model("her_function")
+        with dave.session("her_name") as s:
+            assert list(s) == []
+            s["total"] = 0
+        dave.delete_session("her_name")
 
 
 def test_anothers_compile_gives_no_hit_in_memory_or_on_disk(bob):
