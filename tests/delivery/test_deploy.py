@@ -18,7 +18,8 @@ from packaging.requirements import Requirement
 
 from servers import port_of
 from tensord_server.cli.app import app
-from tensord_server.rpc.server import _DRAIN_SECONDS
+from tensord_server.rpc.server import _DRAIN_SECONDS, _NOTICE_SECONDS
+from tensord_server.store.postgres import SILENCE_SECONDS
 
 DEPLOY = ROOT / "deploy"
 SERVE = typer.main.get_command(app).commands["serve"]
@@ -54,11 +55,9 @@ REPLICA_POD, PROXY_POD = pod("tensord-replica"), pod("tensord-proxy")
 )
 def test_the_servers_variables_are_options_that_it_accepts(variables):
     assert "TENSORD_TOKEN_FILE" in variables
-    for name, value in variables.items():
-        if name.startswith("TENSORD_"):
-            option = OPTIONS[name]
-            if value is not None and not value.startswith("/run/secrets/"):
-                option.type.convert(value, option, None)
+    flags = {OPTIONS[n].opts[0]: value for n, value in variables.items() if "TENSORD_" in n}
+    given = [f"{flag}={v}" for flag, v in flags.items() if v and not v.startswith("/run/secrets/")]
+    SERVE.make_context("serve", given)
 
 
 @pytest.mark.parametrize("variables", [PROXY["environment"], variables_of(PROXY_POD)])
@@ -85,8 +84,9 @@ def test_the_ports_are_the_servers():
 
 
 def test_the_server_has_time_to_stop():
+    longest = _NOTICE_SECONDS + _DRAIN_SECONDS + SILENCE_SECONDS
     periods = [int(s["stop_grace_period"].removesuffix("s")) for s in (SINGLE, REPLICA)]
-    assert min(*periods, REPLICA_POD["terminationGracePeriodSeconds"]) >= _DRAIN_SECONDS + 10
+    assert min(*periods, REPLICA_POD["terminationGracePeriodSeconds"]) > longest
 
 
 def test_the_probes_pass_on_a_real_server(server):
