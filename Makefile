@@ -13,7 +13,7 @@ SILERO_VAD := silero-vad==6.3
 TOOLS := $(CURDIR)/build/tools
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: serve test test-slow test-grpcurl test-image test-install test-node bench
+.PHONY: serve test test-slow test-replicas test-grpcurl test-image test-install test-node bench
 .PHONY: lint lint-protos check-protos format protos lock tools
 
 serve: $(READY)
@@ -24,6 +24,10 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow $(ARGS)
+
+# It needs PostgreSQL's and HAProxy's programs, and starts instances of its own.
+test-replicas: $(READY)
+	$(BIN)/pytest -m replicas $(ARGS)
 
 # These need more than Python: tests/delivery/conftest.py says what.
 test-grpcurl test-image test-install test-node: test-%: $(READY)

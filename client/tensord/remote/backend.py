@@ -19,7 +19,7 @@ from tensord.remote.request import Request, Traffic, definition_of
 from tensord.tracing.backend import SMALL_BYTES, Backend, Call, Handle, HostValue, Pin
 from tensord.tracing.future import Future
 from tensord.v1 import runtime_pb2 as pb
-from tensord.wire import values
+from tensord.wire import routes, values
 from tensord.wire.errors import decode_error
 from tensord.wire.framing import Attachments
 from tensord.wire.graphs import encode_graph
@@ -61,9 +61,12 @@ class RemoteBackend:
     def submit(self, call: Call, finish: Callable[[list[HostArray]], Any]) -> Future[Any]:
         request = Request(self.traffic, definition_of(call.program))
         message, _, attachments = self._encode(call, request)
-        return self.send_later(
+        future = self.send_later(
             request, message, attachments, lambda reply, sent: finish(_results(call, reply, sent))
         )
+        if request.borrows_from_afar:
+            self.connection.drain(self.session)
+        return future
 
     def send_later(
         self,
@@ -130,14 +133,17 @@ class RemoteBackend:
                 self.ask(close_session=pb.CloseSessionRequest())
         finally:
             self.is_closed = True
+            self.connection.let_go()
 
     def can_share(self, source: Backend, *, is_variable: bool) -> bool:
         assert isinstance(source, RemoteBackend)
-        if source.connection is self.connection:
+        ours, theirs = self.connection, source.connection
+        if theirs is ours:
             return True
-        # Handles are a client's own, but any client of the tenant can name a variable.
-        if is_variable and source.connection.identity == self.connection.identity:
-            source.connection.drain(source.session)
+        # Handles are a connection's own, but any can name a variable that its server can reach.
+        is_in_reach = theirs.key == ours.key or routes.is_for_names(theirs.key)
+        if is_variable and is_in_reach and theirs.identity == ours.identity:
+            theirs.drain(source.session)
             return True
         return False
 
@@ -191,6 +197,7 @@ class RemoteBackend:
             reference = encoded.references.add(parameter=position)
             if source is not self:
                 reference.session = source.session
+                request.borrows_from_afar |= source.connection is not self.connection
             if isinstance(argument, Handle):
                 reference.handle = argument.id
             else:

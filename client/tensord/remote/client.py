@@ -10,6 +10,7 @@ from tensord.remote.backend import RemoteBackend
 from tensord.remote.channel import StrPath, open_channel
 from tensord.remote.connection import RECONNECT_SECONDS, Connection
 from tensord.remote.model import Model
+from tensord.remote.routing import ReplicaRouter, Router
 from tensord.remote.session import Session
 from tensord.remote.shortcut import is_nearby
 from tensord.remote.stats import CacheEntry, ServerStats, SessionInfo
@@ -27,12 +28,13 @@ _CONNECT_SECONDS = 3.0
 class Client:
     """A connection to a server, safe to share between threads. Get one from `connect`."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, router: Router) -> None:
+        self._router, connection = router, router.main
         self.address = connection.address
         self._connection = connection
         self._server = RemoteBackend(connection)
         # Collection can start while the connection's lock is held, so close from its own thread.
-        weakref.finalize(self, connection.defer, connection.close).atexit = False
+        weakref.finalize(self, connection.defer, router.close).atexit = False
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
@@ -40,7 +42,7 @@ class Client:
     @property
     def bytes_transferred(self) -> int:
         """How much of large tensors has gone either way. Poll it to show a transfer's progress."""
-        return self._connection.transferred
+        return self._router.transferred
 
     @property
     def has_shortcut(self) -> bool:
@@ -71,16 +73,37 @@ class Client:
             ttl_seconds=ttl,
             compile=compile,
         )
-        created = self._server.ask(create_session=request).create_session
-        backend = RemoteBackend(self._connection, created.session, compile)
+        is_pinned = self._router.is_pinned(request.parent)
+        if name and is_pinned:
+            # Only the parent's replica can make it. From then on, any can load it.
+            with self._router.holding(request.parent) as connection:
+                made = RemoteBackend(connection).ask(create_session=request).create_session
+                RemoteBackend(connection, made.session).ask(close_session=pb.CloseSessionRequest())
+            request = pb.CreateSessionRequest(name=name, must_exist=True)
+        connection = self._router.hold(name or (request.parent if is_pinned else None))
+        try:
+            request.route = connection.key
+            reply = RemoteBackend(connection).ask(create_session=request)
+        except BaseException:
+            connection.let_go()
+            raise
+        created, connection.replica = reply.create_session, reply.replica
+        backend = RemoteBackend(connection, created.session, compile)
         if name:
-            self._connection.attended[created.session] += 1
+            connection.attended[created.session] += 1
         backend.types = decode_types(created.variables)
         return Session(self, backend, name)
 
     def sessions(self) -> list[SessionInfo]:
-        """All sessions, oldest first."""
-        listed = self._server.ask(list_sessions=pb.ListSessionsRequest()).list_sessions.sessions
+        """All sessions, oldest first.
+
+        With replicas, scratch sessions come only from those that this client is using.
+        """
+        listed: dict[str, pb.ListSessionsResponse.Session] = {}
+        for reply in self._router.ask_each_replica(list_sessions=pb.ListSessionsRequest()):
+            for s in reply.list_sessions.sessions:
+                if s.counters or s.id not in listed:
+                    listed[s.id] = s
         return [
             SessionInfo(
                 id=s.id,
@@ -91,12 +114,13 @@ class Client:
                 variable_bytes=s.variable_bytes,
                 counters=dict(s.counters),
             )
-            for s in listed
+            for s in sorted(listed.values(), key=lambda s: s.created)
         ]
 
     def delete_session(self, name: str) -> None:
         """Deletes a session for good, by its name or id. Its forks live on."""
-        RemoteBackend(self._connection, name).ask(delete_session=pb.DeleteSessionRequest())
+        with self._router.holding(name) as connection:
+            RemoteBackend(connection, name).ask(delete_session=pb.DeleteSessionRequest())
 
     def models(self) -> list[Model]:
         """The operator's models, those that failed to load included, and published functions."""
@@ -141,7 +165,8 @@ class Client:
                 outputs=outputs,
                 parent="" if parent is None else session.id,
             )
-            self._server.ask(publish=request)
+            with self._router.holding(session.id) as connection:
+                RemoteBackend(connection).ask(publish=request)
         return self.model(name)
 
     def stats(self) -> ServerStats:
@@ -156,9 +181,10 @@ class Client:
         """Waits for submitted calls, then disconnects."""
         OPEN.difference_update([w for w in list(OPEN) if w.session.client is self])
         try:
-            self._connection.drain()
+            for connection in self._router.connections():
+                connection.drain()
         finally:
-            self._connection.close()
+            self._router.close()
 
     def __enter__(self) -> Self:
         return self
@@ -195,9 +221,9 @@ def connect(
     try:
         # A wrong address should fail sooner than a server that was there and may come back.
         connection.patience = _CONNECT_SECONDS
-        RemoteBackend(connection).ask()
+        connection.replica = RemoteBackend(connection).ask().replica
         connection.patience = RECONNECT_SECONDS
     except BaseException:
         connection.close()
         raise
-    return Client(connection)
+    return Client((ReplicaRouter if connection.replica else Router)(connection))

@@ -56,6 +56,9 @@ _PUMP = object()
 
 
 class Connection:
+    # With replicas: the routing key of its streams, and who last said that it serves them.
+    key = replica = ""
+
     def __init__(
         self,
         address: str,
@@ -69,6 +72,7 @@ class Connection:
         # Equal for connections that see the same sessions.
         self.identity = address, token
         self.patience = RECONNECT_SECONDS
+        self.tick_seconds = min(0.25, timeout / 8)
         # The bytes of large tensors moved so far, either way, for progress bars.
         self.transferred = 0
         self.has_shortcut = False
@@ -99,14 +103,30 @@ class Connection:
         self._heard_at = time.time()
         # Since when and why the server cannot be reached.
         self._outage: tuple[float, str] | None = None
+        # The last sequence that `look_after` saw, and when it last saw anything happen.
+        self._active = 0, 0.0
 
         self._pump_wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Runs a function soon in another thread. It takes no lock, so finalizers can call it.
         self.defer = self._chores.put
+        self._start_threads()
+        _connections.add(self)
+
+    def _start_threads(self) -> None:
         for work in (self._pump, self._keep):
             threading.Thread(target=work, name=f"tensord{work.__name__}", daemon=True).start()
-        _connections.add(self)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise FailedPreconditionError(self._closed)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    def let_go(self) -> None:
+        """Undoes `Router.hold`."""
 
     # Sending
 
@@ -179,7 +199,7 @@ class Connection:
         """Has the pump read, unless somebody is. Hold the lock."""
         if self._reader is None:
             self._reader = _PUMP
-            self._pump_wakes.put(None)
+            self._call_pump()
 
     def _stop_reading(self, request: Request) -> None:
         with self._lock:
@@ -192,17 +212,24 @@ class Connection:
         # gRPC keeps a cancelled stream's socket until the stream has been read to its end.
         return bool(self._pending) or (self._stream is not None and self._stream is self._cancelled)
 
+    def _call_pump(self) -> None:
+        self._pump_wakes.put(None)
+
     def _pump(self) -> None:
         while True:
             self._pump_wakes.get()
-            while self._reader is _PUMP:
-                with self._lock:
-                    if not self._needs_reader():
-                        self._reader = None
-                        if self._closed:
-                            return self._channel.close()
-                        break
-                self._receive()
+            if self._read_while_needed():
+                return self._channel.close()
+
+    def _read_while_needed(self) -> bool:
+        """Returns whether that was the last, since the connection is closed."""
+        while self._reader is _PUMP:
+            with self._lock:
+                if not self._needs_reader():
+                    self._reader = None
+                    return bool(self._closed)
+            self._receive()
+        return False
 
     def _receive(self) -> None:
         try:
@@ -305,24 +332,27 @@ class Connection:
             if self._stream is not None:
                 self._stream.cancel()
             self._wake_pump()
-            self._pump_wakes.put(None)
+            self._call_pump()
         for request in taken:
             request.error = error(request)
             request.finish()
 
     def _keep(self) -> None:
-        """Runs chores, enforces deadlines, and keeps a stream open."""
-        last_sequence, last_active = 0, 0.0
         while not self._closed:
             # A chore fails if the client was closed meanwhile.
             with contextlib.suppress(queue.Empty, Error):
-                self._chores.get(timeout=min(0.25, self.timeout / 8))()
-            if self._pending:
-                self._fail_overdue()
-            if self._pending or self._sequence != last_sequence:
-                last_sequence, last_active = self._sequence, time.monotonic()
-            elif last_sequence and time.monotonic() > last_active + _PING_SECONDS:
-                self.defer(self._ping)
+                self._chores.get(timeout=self.tick_seconds)()
+            self.look_after(_PING_SECONDS)
+
+    def look_after(self, ping_seconds: float) -> None:
+        """Enforces deadlines, and keeps a stream open. Call it every `tick_seconds`."""
+        if self._pending:
+            self._fail_overdue()
+        sequence, since = self._active
+        if self._pending or self._sequence != sequence:
+            self._active = self._sequence, time.monotonic()
+        elif sequence and time.monotonic() > since + ping_seconds:
+            self.defer(self._ping)
 
     def _ping(self, session: str = "") -> None:
         """A stream's end shows only to a reader, and without a stream our sessions would expire."""

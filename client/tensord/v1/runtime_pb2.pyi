@@ -729,12 +729,15 @@ class ListSessionsResponse(_message.Message):
         VARIABLES_FIELD_NUMBER: _builtins.int
         VARIABLE_BYTES_FIELD_NUMBER: _builtins.int
         COUNTERS_FIELD_NUMBER: _builtins.int
+        CREATED_FIELD_NUMBER: _builtins.int
         id: _builtins.str
         name: _builtins.str
         parent: _builtins.str
         ttl_seconds: _builtins.float
         variables: _builtins.int
         variable_bytes: _builtins.int
+        created: _builtins.float
+        """In seconds since 1970, by the clock of the server that made it."""
         @_builtins.property
         def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
             """As from GetStats, since this server last loaded it, and `queued`: its commands not yet done."""
@@ -749,10 +752,11 @@ class ListSessionsResponse(_message.Message):
             variables: _builtins.int = ...,
             variable_bytes: _builtins.int = ...,
             counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+            created: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "counters", b"counters", "id", b"id", "name", b"name", "parent", b"parent", "ttl_seconds", b"ttl_seconds", "variable_bytes", b"variable_bytes", "variables", b"variables"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "counters", b"counters", "created", b"created", "id", b"id", "name", b"name", "parent", b"parent", "ttl_seconds", b"ttl_seconds", "variable_bytes", b"variable_bytes", "variables", b"variables"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
         _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015

@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from tensord_server.cli import health, reports, serve, top, variables
+from tensord_server.cli import health, migrate, reports, serve, top, variables
 
 app = typer.Typer(
     help="A gRPC server that keeps tensors resident and runs compiled programs on them.",
@@ -25,6 +25,7 @@ app.command("import")(variables.import_)
 app.command("delete")(variables.delete)
 app.command("models")(reports.models)
 app.command("cache")(reports.cache)
+app.command("migrate")(migrate.migrate)
 app.command("top")(top.top)
 
 

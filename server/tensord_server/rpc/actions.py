@@ -94,6 +94,7 @@ class Actions(ModelActions):
                 name=description.name,
                 parent=description.parent,
                 ttl_seconds=description.ttl,
+                created=description.created,
                 variables=totals.variables,
                 variable_bytes=totals.variable_bytes,
                 counters={**session.counters, "queued": len(session.queue)} if session else {},
