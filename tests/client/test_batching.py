@@ -221,7 +221,7 @@ def test_durable_sessions_keep_their_patches_and_tenants_their_own_counts(tmp_pa
 
 
 @pytest.mark.slow
-def test_calls_run_one_by_one_when_a_batch_would_not_fit(tmp_path):
+def test_calls_run_singly_when_a_batch_would_not_fit(tmp_path):
     def spread(s, x, i):
         return td.sum(td.sort(td.reshape(s["w"] @ x, (-1, 1)) * x[:256], axis=0)[-1])
 
@@ -229,8 +229,9 @@ def test_calls_run_one_by_one_when_a_batch_would_not_fit(tmp_path):
     with Server(tmp_path, max_memory="512MiB") as server, server.connect() as client:
         parent = client.session()
         parent["w"] = W
-        sessions = [client.session(parent=parent) for _ in range(8)]
+        sessions = [client.session(parent=parent) for _ in range(6)]
         warm_up(client, step, sessions)
+        # That leaves room for six calls, but not for a batch of eight.
         parent["ballast"] = np.zeros(230 << 20, np.uint8)
         before = client.stats().batches
         futures = together(step, sessions)

@@ -9,7 +9,9 @@ import numpy as np
 
 from tensord.ir.errors import Error, ResourceExhaustedError
 from tensord_server.engine.cache import CompileCache, Entry
+from tensord_server.engine.compiled import raise_if_out_of_memory
 from tensord_server.engine.demand import Demand
+from tensord_server.engine.gpu import NoRoomError
 from tensord_server.engine.memory import Buffer
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.stacking import Batch, Call, CompiledBatch
@@ -103,6 +105,11 @@ class Batches:
         try:
             calls += [self._filler(seats[0], donated) for _ in range(spare)]
             outcomes = await self._workers.run(self._tenant, compiled.run_all, calls, memory)
+        except NoRoomError:
+            return
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise
         finally:
             memory.release(needed)
 

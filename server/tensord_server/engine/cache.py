@@ -18,6 +18,7 @@ import jax
 from tensord.ir.errors import Error
 from tensord_server.engine.compiled import Compiled, Layout
 from tensord_server.engine.disk import DiskCache
+from tensord_server.engine.gpu import Gpu, has_large_inputs
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature
 from tensord_server.engine.stacking import Batch, BatchLayout
@@ -87,9 +88,15 @@ class _Family:
 
 class CompileCache:
     def __init__(
-        self, max_entries: int, max_seconds: float, disk: DiskCache | None, threads: int
+        self,
+        max_entries: int,
+        max_seconds: float,
+        disk: DiskCache | None,
+        threads: int,
+        gpu: Gpu | None = None,
     ) -> None:
         self._max_entries, self.max_seconds, self._disk = max_entries, max_seconds, disk
+        self.gpu = gpu
         # Least recently used first.
         self.entries: OrderedDict[str, Entry] = OrderedDict()
         remembered = max(max_entries, 1024)
@@ -164,17 +171,32 @@ class CompileCache:
             EVENTS[entry.tenant]["failed_compiles"] += 1
             return
         entry.compiled, entry.from_disk, entry.compile_seconds = built
+        if (gpu := entry.compiled.gpu) is not None:
+            entry.signature = entry.signature._replace(device=gpu.name)
+            if entry.batch is None and has_large_inputs(plan):
+                entry.trial.decide("compiled")
         if not entry.from_disk:
             COMPILE_SECONDS.observe(entry.compile_seconds)
         for tally in (EVENTS[entry.tenant], counters):
             tally["disk_hits" if entry.from_disk else "compiles"] += 1
 
     def _build(self, entry: Entry, plan: Plan) -> tuple[Compiled, bool, float]:
-        key, start = entry.signature.key, time.perf_counter()
-        layout = BatchLayout(plan, entry.batch) if entry.batch else Layout(plan)
+        if self.gpu is not None and self.gpu.suits(plan):
+            try:
+                return self._build_for(self.gpu, entry, plan)
+            except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
+                name = entry.signature.name
+                _log.warning("cannot compile %r for the GPU; trying the CPU", name, exc_info=error)
+        return self._build_for(None, entry, plan)
+
+    def _build_for(self, gpu: Gpu | None, entry: Entry, plan: Plan) -> tuple[Compiled, bool, float]:
+        start = time.perf_counter()
+        layout = BatchLayout(plan, gpu, entry.batch) if entry.batch else Layout(plan, gpu)
         if layout.nodes > MAX_COMPILED_NODES:
             raise Error(f"its {layout.nodes} nodes are above the limit of {MAX_COMPILED_NODES}")
-        stored = self._disk.load(key) if self._disk else None
+        device, build = (gpu.device, gpu.build) if gpu else (jax.devices()[0], "cpu")
+        key = f"{entry.signature.key} {build}"
+        stored = self._disk.load(key, device) if self._disk else None
         executable = stored or layout.compile()
         seconds = time.perf_counter() - start
         if next(self._builds) % _BUILDS_A_SWEEP == 0:

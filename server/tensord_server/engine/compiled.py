@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensord.ir import dtypes
-from tensord.ir.errors import ResourceExhaustedError
+from tensord.ir.errors import Error, ResourceExhaustedError
 from tensord.ir.graph import Graph, Node
 from tensord.ir.indexing import Key
 from tensord.ir.nested import NESTED_RULES
 from tensord_server.engine.budget import Memory
 from tensord_server.engine.costs import traced_nodes
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
+from tensord_server.engine.gpu import Gpu, Operand
 from tensord_server.engine.interpreter import numpy_evaluator
 from tensord_server.engine.kernels import KERNELS, Array, Kernel, kernel_for, range_error
 from tensord_server.engine.memory import Buffer
@@ -49,8 +50,8 @@ _NODE_COST = 1 << 12
 class Layout:
     """How a plan's checks and donations are arranged around its executable."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, gpu: Gpu | None) -> None:
+        self.plan, self.gpu = plan, gpu
         graph, first = plan.graph, len(plan.graph.inputs)
         checks = [v for v, node in enumerate(graph.nodes, first) if node.op == "check_range"]
         costs = _host_costs(graph) if checks else []
@@ -62,7 +63,8 @@ class Layout:
             if any(map(complaints_of, node.bodies))
         ]
         self.complaints = complaints_of(graph) if self.late else []
-        self._stager = Stager({text: code for code, text in enumerate(self.complaints, 1)})
+        codes = {text: code for code, text in enumerate(self.complaints, 1)}
+        self._stager = Stager(codes, is_parallel=gpu is not None)
         self.before_checks = graph.ancestors(self.late)
         self.donated, self.guarded = plan.replaced, set[int]()
         if self.late:
@@ -103,14 +105,17 @@ class Layout:
         self, program: Callable[..., list[Array]], inputs: list[int], donations: int
     ) -> jax.stages.Compiled:
         types = [self.plan.graph.inputs[i] for i in inputs]
-        specs = [jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in types]
-        jitted = jax.jit(program, donate_argnums=range(donations), keep_unused=True)
+        place = jax.sharding.SingleDeviceSharding(self.gpu.device) if self.gpu else None
+        specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=place) for dtype, shape in types]
+        # A program without inputs would go to the default device.
+        placed: dict[str, Any] = {"out_shardings": place} if place else {}
+        jitted = jax.jit(program, donate_argnums=range(donations), keep_unused=True, **placed)
         return jitted.lower(*specs).compile(_COMPILER_OPTIONS)
 
     def _bind(self, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
         if value in self.guarded:
             kernel = functools.partial(_guarded_scatter, **dict(node.attributes))
-            return kernel, (CONTEXT, *node.inputs)
+            return self._stager.ordered(node, kernel), (CONTEXT, *node.inputs)
         if node.op == "check_range" and value in self.early:
             return kernel_for(node, jnp), node.inputs
         return self._stager.bind(self.plan.graph, value, node)
@@ -120,16 +125,18 @@ class Compiled:
     def __init__(self, layout: Layout, executable: jax.stages.Compiled) -> None:
         graph, first = layout.plan.graph, len(layout.plan.graph.inputs)
         self.donated, self._read, self._order = layout.donated, layout.read, layout.order
-        self._executable = executable
+        self._executable, self.gpu = executable, layout.gpu
         self._types = layout.plan.output_types
         early = subgraph(graph, layout.early)
         self._check_early = numpy_evaluator(early) if layout.early else None
         self._checked = {i for node in early.nodes for i in node.inputs if i < first}
         self._complaints = layout.complaints
         # XLA's own figure is a lower bound too, but sometimes the higher one.
+        self.peak_bytes = layout.peak_bytes
         analysis: Any = executable.memory_analysis()
-        fresh = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-        self.peak_bytes: int = max(layout.peak_bytes, analysis.temp_size_in_bytes + fresh)
+        if analysis is not None:
+            fresh = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+            self.peak_bytes = max(self.peak_bytes, analysis.temp_size_in_bytes + fresh)
 
     def run(self, inputs: Sequence[Buffer], claimed: list[int], memory: Memory) -> list[Buffer]:
         """The graph's outputs. On success, the claimed inputs are spent."""
@@ -144,6 +151,9 @@ class Compiled:
             self._check_early([x.host() if i in checked else None for i, x in enumerate(inputs)])
 
     def _arguments(self, inputs: Sequence[Buffer], claimed: list[int]) -> list[Array]:
+        if self.gpu is not None:
+            operands = [Operand(inputs[i], True, i in claimed) for i in self.donated]
+            return operands + [Operand(inputs[i]) for i in self._read]
         # XLA never writes to a NumPy array: it copies one that is donated.
         donations = [
             inputs[i].for_donation() if i in claimed else inputs[i].host() for i in self.donated
@@ -152,14 +162,14 @@ class Compiled:
 
     def _execute(self, arguments: list[Array], *calls: Sequence[Buffer]) -> list[Array]:
         try:
+            if self.gpu is not None:
+                return self.gpu.run(self._executable, arguments, self.peak_bytes)
             results: list[Array] = self._executable(*arguments)
             results[0].block_until_ready()
-        except BaseException as error:
+        except BaseException:
             for inputs in calls:
                 for i in self.donated:
                     inputs[i].forget_if_consumed()
-            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-                raise out_of_memory() from None
             raise
         return results
 
@@ -180,8 +190,10 @@ class Compiled:
         return outputs
 
 
-def out_of_memory() -> ResourceExhaustedError:
-    return ResourceExhaustedError("the machine ran out of memory for the step")
+def raise_if_out_of_memory(error: BaseException) -> None:
+    is_from_xla = not isinstance(error, Error)
+    if isinstance(error, MemoryError) or (is_from_xla and "RESOURCE_EXHAUSTED" in str(error)):
+        raise ResourceExhaustedError("the machine ran out of memory for the step") from None
 
 
 def _host_costs(graph: Graph) -> list[float]:

@@ -11,6 +11,7 @@ import pickle
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib.version
@@ -35,7 +36,7 @@ class DiskCache:
     def _path(self, key: str) -> Path:
         return self._folder / hashlib.sha256(self._salt + key.encode()).hexdigest()
 
-    def load(self, key: str) -> jax.stages.Compiled | None:
+    def load(self, key: str, device: Any) -> jax.stages.Compiled | None:
         """None if the entry is missing or damaged."""
         path = self._path(key)
         try:
@@ -44,8 +45,9 @@ class DiskCache:
             if digest != _checksum(path, body):
                 raise ValueError("its checksum is wrong")
             path.touch()
+            serialized, in_tree, out_tree = pickle.loads(body)
             loaded: jax.stages.Compiled = serialize_executable.deserialize_and_load(
-                *pickle.loads(body)
+                serialized, in_tree, out_tree, device.client, [device]
             )
             return loaded
         except FileNotFoundError:

@@ -14,8 +14,9 @@ from tensord.ir.graph import Program
 from tensord_server.engine import costs
 from tensord_server.engine.budget import Budget, Memory
 from tensord_server.engine.cache import CompileCache, Entry
-from tensord_server.engine.compiled import Compiled, out_of_memory
+from tensord_server.engine.compiled import Compiled, raise_if_out_of_memory
 from tensord_server.engine.demand import Backlog, Demand
+from tensord_server.engine.gpu import is_costly_to_fetch
 from tensord_server.engine.interpreter import Interpreted, ignore_float_errors
 from tensord_server.engine.lanes import Lanes, weights_of
 from tensord_server.engine.memory import Buffer
@@ -136,6 +137,9 @@ class Engine:
             if mode == "strict" or runnable.interpreted is None:
                 compiled = entry.compiled or await self._wait_for_compile(entry, plan, counters)
             elif entry.compiled is None:
+                if self.cache.gpu is not None and is_costly_to_fetch(plan, inputs):
+                    await self.cache.compile(entry, plan, counters)
+                    compiled = entry.compiled
                 self.cache.compile_if_recurring(entry, plan, counters)
             elif not runnable.is_steady or entry.trial.next_tier() == "compiled":
                 compiled = entry.compiled
@@ -152,7 +156,10 @@ class Engine:
         )
         overwritten = compiled.donated if compiled else plan.patched_in_place
         if is_quick and runnable.large_inputs:
-            is_quick = not _may_copy(runnable, inputs, overwritten, compiled is not None)
+            is_quick = not _may_copy(runnable, inputs, overwritten, compiled)
+        if is_quick and compiled and compiled.gpu is not None:
+            # The loop must not wait for the GPU behind another's step.
+            is_quick = time.monotonic() > self._alone_from and not compiled.gpu.lock.locked()
 
         async with _NO_TURN if is_quick else self.turn(demand, last):
             copies = len(plan.patches)
@@ -253,11 +260,16 @@ def _texts(plan: Plan, memory: Memory) -> list[Buffer]:
 
 
 def _may_copy(
-    runnable: Runnable, inputs: Sequence[Buffer], overwritten: Collection[int], is_compiled: bool
+    runnable: Runnable,
+    inputs: Sequence[Buffer],
+    overwritten: Collection[int],
+    compiled: Compiled | None,
 ) -> bool:
-    """Whether it may copy a large input: one that is shared, or that is new to XLA."""
+    """Whether it may copy a large input: one that is shared, new to XLA, or on another device."""
+    is_for_gpu = compiled is not None and compiled.gpu is not None
     return any(
-        (is_compiled and inputs[i].is_on_host)
+        (compiled is not None and inputs[i].is_on_host)
+        or inputs[i].is_on_gpu != is_for_gpu
         or (i in overwritten and inputs[i].storage.owners > 1)
         for i in runnable.large_inputs
     )
@@ -269,8 +281,9 @@ def _timed(
     start = time.perf_counter()
     try:
         return tier.run(inputs, claimed, memory), time.perf_counter() - start
-    except MemoryError:
-        raise out_of_memory() from None
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def _not_interpretable(plan: Plan) -> FailedPreconditionError:

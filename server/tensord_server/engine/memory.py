@@ -24,12 +24,25 @@ _TINY_BYTES = 16 << 10
 _STORAGE_BYTES, _BUFFER_BYTES = 256, 192
 
 
+class OnGpu:
+    """A JAX array in the GPU's memory, marked so that nothing takes it for one on the host."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: jax.Array) -> None:
+        self.array = array
+
+    def __array__(self, dtype: object = None, copy: object = None) -> HostArray:
+        # Read-only. JAX keeps it with the array, and the budget has counted room for it.
+        return np.asarray(self.array)
+
+
 class Storage:
     __slots__ = ("__weakref__", "array", "memory", "nbytes", "owners", "stored_as")
 
     def __init__(self, array: Any, nbytes: int, memory: Memory) -> None:
-        # A NumPy array or a JAX one: whichever the tier that last needed it can use in place.
-        # Or if it is lost, the reason.
+        # A NumPy array, a JAX one or `OnGpu`: whichever the tier that last needed it can use in
+        # place. Or if it is lost, the reason.
         self.array = array
         # For the store: what names these very elements there. A write in place forgets it.
         self.stored_as: Any = None
@@ -79,8 +92,16 @@ class Buffer:
     def is_on_host(self) -> bool:
         return type(self.storage.array) is np.ndarray
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return type(self.storage.array) is OnGpu
+
+    def on_gpu(self) -> jax.Array | None:
+        array = self.storage.array
+        return array.array if type(array) is OnGpu else None
+
     def host(self) -> HostArray:
-        """The array, to read for as long as this buffer lives. It is not copied."""
+        """The array, to read for as long as this buffer lives. It is copied only from a GPU."""
         array = self.storage.array
         if type(array) is np.ndarray:
             return array
@@ -90,7 +111,7 @@ class Buffer:
         """The array, to change in place. Only after a `claim`."""
         array = self.storage.array
         if type(array) is not np.ndarray:
-            if self.storage.nbytes > _TINY_BYTES:
+            if self.storage.nbytes > _TINY_BYTES and type(array) is not OnGpu:
                 # JAX offers only read-only views. But nobody else can see this memory, and a copy
                 # would make a table cost its whole size each time the other tier patches it.
                 address = self._surviving(array).unsafe_buffer_pointer()
@@ -102,7 +123,7 @@ class Buffer:
         return copy
 
     def for_xla(self) -> Any:
-        """The array, as an executable's argument that is only read."""
+        """The array, as an argument that an executable on the CPU only reads."""
         array = self.storage.array
         if type(array) is np.ndarray and self.storage.nbytes > _TINY_BYTES:
             # This aliases an aligned array, and copies any other once rather than at each call.
@@ -110,21 +131,24 @@ class Buffer:
         return self._surviving(array)
 
     def for_donation(self) -> Any:
-        """The array, as an argument that the executable consumes. Only after a `claim`."""
+        """The array, for an executable on the CPU to consume. Only after a `claim`."""
         return self._surviving(self.storage.array)
 
     def check_intact(self) -> None:
-        self._surviving(self.storage.array)
+        if type(array := self.storage.array) is str:
+            raise DataLossError(array)
 
     def forget_if_consumed(self) -> None:
         """Call after a failed run, which may have taken the array all the same."""
-        if isinstance(self.storage.array, jax.Array) and self.storage.array.is_deleted():
+        array = self.on_gpu() if self.is_on_gpu else self.storage.array
+        if isinstance(array, jax.Array) and array.is_deleted():
             self.storage.array = (
                 f"a variable of type {self.type} was lost when an earlier step ran out of memory "
                 "midway; assign it again"
             )
 
     def _surviving(self, array: Any) -> Any:
+        """It as the host can use it."""
         if type(array) is str:
             raise DataLossError(array)
-        return array
+        return np.asarray(array) if type(array) is OnGpu else array

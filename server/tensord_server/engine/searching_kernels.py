@@ -85,10 +85,14 @@ def _top_places(xp: ModuleType, x: Array, *, k: int, largest: bool) -> Array:
         keys = xp.where(xp.isnan(x), nan, xp.where(x == 0, 0, x if largest else -x))
     else:
         keys = x if largest else ~x
-    if keys.dtype == dtypes.float32 and max(k, 2) < x.shape[-1] and jax.default_backend() == "cpu":
+    if keys.dtype == dtypes.float32 and max(k, 2) < x.shape[-1]:
         # Without the algebraic simplifier `top_k` sorts each row, and only this spelling reaches
         # XLA's selection, which is exact and stable. For one element it would reduce instead.
-        places = jax.lax.approx_max_k(keys, max(k, 2), recall_target=1.0)[1][..., :k]
+        places = jax.lax.platform_dependent(
+            keys,
+            cpu=lambda keys: jax.lax.approx_max_k(keys, max(k, 2), recall_target=1.0)[1][..., :k],
+            default=lambda keys: jax.lax.top_k(keys, k)[1],
+        )
     else:
         places = jax.lax.top_k(keys, k)[1]
     return places.astype(dtypes.int64)

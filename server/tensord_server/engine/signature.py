@@ -7,7 +7,6 @@ from tensord.ir.constant import Constant
 from tensord.ir.types import TensorType, leaves
 from tensord_server.engine.plan import Plan
 
-_DEVICE = "cpu"
 _PARTS_SHOWN = 12
 
 
@@ -37,12 +36,14 @@ class Signature(NamedTuple):
     family: str
     name: str
     parts: tuple[Part, ...]
+    # Follows from the rest, in one server. It is known once the program has compiled.
+    device: str = "cpu"
 
     def __str__(self) -> str:
         shown = [f"{part.label}: {part}" for part in self.parts[:_PARTS_SHOWN]]
         if len(self.parts) > len(shown):
             shown.append(f"... {len(self.parts)} in all")
-        return f"{self.name}({', '.join(shown)}) on {_DEVICE}"
+        return f"{self.name}({', '.join(shown)}) on {self.device}"
 
     def batched(self, size: int, shared: tuple[int, ...]) -> "Signature":
         """For `size` calls at once, which have these inputs in common."""
@@ -66,7 +67,6 @@ def signature_of(plan: Plan, tenant: str) -> Signature:
 
     structure: list[object] = [
         tenant,
-        _DEVICE,
         [*map(str, graph.inputs)],
         graph.outputs,
         plan.replaced,

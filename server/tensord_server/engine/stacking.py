@@ -18,6 +18,7 @@ from tensord_server.engine import costs
 from tensord_server.engine.budget import Memory
 from tensord_server.engine.compiled import Compiled, Layout
 from tensord_server.engine.evaluator import CONTEXT
+from tensord_server.engine.gpu import Gpu, Operand
 from tensord_server.engine.kernels import Array, Kernel, kernel_for
 from tensord_server.engine.memory import Buffer
 from tensord_server.engine.plan import Plan
@@ -61,8 +62,8 @@ def _row(stacked: Any, i: int) -> Any:
 class BatchLayout(Layout):
     """Has each argument and result of a single call once for every call, but the shared ones."""
 
-    def __init__(self, plan: Plan, batch: Batch) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: Plan, gpu: Gpu | None, batch: Batch) -> None:
+        super().__init__(plan, gpu)
         graph, self.size = plan.graph, batch.size
         self.shared = list(batch.shared)
         self.read = [i for i in self.read if i not in batch.shared]
@@ -181,7 +182,8 @@ class CompiledBatch(Compiled):
     def run_all(self, calls: Sequence[Call], memory: Memory) -> list[list[Buffer] | Error]:
         """Each call's outputs or its error. They have all passed `check`."""
         arguments = _interleaved([self._arguments(*call) for call in calls])
-        arguments += [calls[0].inputs[i].for_xla() for i in self._shared]
+        shared = [calls[0].inputs[i] for i in self._shared]
+        arguments += map(Operand if self.gpu else Buffer.for_xla, shared)
         results = self._execute(arguments, *[call.inputs for call in calls])
         outcomes: list[list[Buffer] | Error] = []
         for place, call in enumerate(calls):

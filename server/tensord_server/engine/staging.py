@@ -17,6 +17,7 @@ import numpy as np
 from tensord.ir import dtypes
 from tensord.ir.dtypes import DType
 from tensord.ir.graph import Graph, Node
+from tensord.ir.indexing import indexed_axes
 from tensord_server.engine.derivatives import differentiable_kernel
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.kernels import Array, Kernel, kernel_for
@@ -59,6 +60,8 @@ def complaints_of(graph: Graph) -> list[Complaint]:
 @dataclass(frozen=True)
 class Stager:
     codes: dict[Complaint, int]
+    # Whether the device makes a scatter's writes all at once, as a GPU does.
+    is_parallel: bool = False
     is_differentiated: bool = False
 
     def bind(self, graph: Graph, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
@@ -67,8 +70,24 @@ class Stager:
             method = getattr(self, f"_{node.op}")
             return functools.partial(method, **dict(node.attributes)), (CONTEXT, *node.inputs)
         if self.is_differentiated:
-            return differentiable_kernel(node, graph.types[value].dtype), node.inputs
-        return kernel_for(node, jnp), node.inputs
+            kernel = differentiable_kernel(node, graph.types[value].dtype)
+        else:
+            kernel = kernel_for(node, jnp)
+        return self.ordered(node, kernel), node.inputs
+
+    def ordered(self, node: Node, kernel: Kernel) -> Kernel:
+        """The kernel, made to keep the last of the updates that a scatter sets in one place."""
+        if not self.is_parallel or node.op != "scatter" or dict(node.attributes)["mode"] != "set":
+            return kernel
+        key, count = dict(node.attributes)["key"], len(node.inputs) - 2
+
+        def last_wins(*operands: Any) -> Array:
+            first = len(operands) - count
+            x, indices = operands[first - 2], operands[first:]
+            sizes = [x.shape[axis] for axis in indexed_axes(key, x.ndim)]
+            return kernel(*operands[:first], *_without_repeats(indices, sizes))
+
+        return last_wins
 
     def _function(self, graph: Graph) -> _Function:
         evaluate = Evaluator(graph, functools.partial(self.bind, graph))
@@ -136,6 +155,17 @@ class Stager:
 
         gradients, (results, watch.failure) = jax.grad(objective, has_aux=True)(operands[:varied])
         return [*gradients, *results]
+
+
+def _without_repeats(indices: Sequence[Array], sizes: list[int]) -> Sequence[Array]:
+    """Moves all but the last mention of each place out of range, where a scatter drops it."""
+    if all(index.size <= 1 for index in indices) or 0 in sizes:
+        return indices
+    spread = jnp.broadcast_arrays(*[index.astype(dtypes.int64) for index in indices])
+    flat = jnp.ravel_multi_index(spread, sizes, mode="wrap").ravel()
+    order = jnp.argsort(flat, stable=True)
+    is_followed = jnp.zeros(flat.shape, bool).at[order[:-1]].set(jnp.diff(flat[order]) == 0)
+    return [jnp.where(is_followed.reshape(spread[0].shape), sizes[0], spread[0]), *spread[1:]]
 
 
 _Ask: TypeAlias = Callable[[_State], tuple[Array, Failure]]

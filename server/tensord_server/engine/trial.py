@@ -41,11 +41,11 @@ class Trial:
             return
         if len(old) >= _CALLS or (len(old) >= 2 and min(old) > _CLEAR_LEAD * _typical(new)):
             self.speedup = _typical(old) / _typical(new)
-            self._decide(self._challenger if self.speedup >= 1 else self._incumbent)
+            self.decide(self._challenger if self.speedup >= 1 else self._incumbent)
         elif min(new) > _CLEAR_LEAD * self._before and len(new) >= _CALLS // 2:
-            self._decide(self._incumbent)
+            self.decide(self._incumbent)
 
-    def _decide(self, tier: Tier) -> None:
+    def decide(self, tier: Tier) -> None:
         self.favourite, self.is_running, self.is_decided = tier, False, True
 
 

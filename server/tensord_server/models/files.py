@@ -23,12 +23,13 @@ class Loaded(NamedTuple):
     batch_axes: dict[str, int]
 
 
-def load(path: Path, threads: int) -> Loaded:
+def load(path: Path, threads: int, *, has_gpu: bool = False) -> Loaded:
     """Loads a model with its manifest. One call of it may use up to `threads` threads."""
     _check_suffix(path.name)
     try:
         manifest = Manifest.read(manifest_path(path))
-        network = _open(path, min(manifest.threads or threads, threads), manifest.signature)
+        threads = min(manifest.threads or threads, threads)
+        network = _open(path, threads, manifest.signature, has_gpu)
     except OSError as error:
         name = Path(error.filename or path).name
         raise InvalidArgumentError(f"cannot read {name}: {error.strerror}") from None
@@ -60,7 +61,7 @@ def resolve(reference: str) -> Path:
     return found[0]
 
 
-def _open(path: Path, threads: int, signature: str | None) -> Network:
+def _open(path: Path, threads: int, signature: str | None, has_gpu: bool) -> Network:
     suffix = path.suffix.lower()
     if signature is not None and suffix != ".tflite":
         raise InvalidArgumentError(f"{manifest_path(path).name}: only TFLite has a 'signature'")
@@ -75,7 +76,7 @@ def _open(path: Path, threads: int, signature: str | None) -> Network:
             _require(module, "onnx", path.name)
         from tensord_server.models.onnx import OnnxNetwork
 
-        return OnnxNetwork(path, threads)
+        return OnnxNetwork(path, threads, has_gpu=has_gpu)
     if suffix == ".tflite":
         _require("ai_edge_litert", "tflite", path.name)
         from tensord_server.models.tflite import TfliteNetwork

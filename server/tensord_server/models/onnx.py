@@ -1,8 +1,11 @@
 """ONNX models, on ONNX Runtime."""
 
+import contextlib
 import ctypes
+import logging
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,12 @@ _DTYPES = dtypes.BY_NAME | {"float": dtypes.float32, "double": dtypes.float64}
 _TENSOR = re.compile(r"(?P<optional>optional\()?tensor\((?P<element>\w+)\)\)?")
 _ONNX_BFLOAT16 = 16
 _FATAL = 4
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# Full float32, and no more memory than is asked for, since XLA shares the GPU.
+_CUDA_OPTIONS = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"}
+# A smaller model is likely to be done on the CPU before its inputs could reach a GPU.
+_GPU_MODEL_BYTES = 4 << 20
+_OUT_OF_MEMORY = re.compile("bad_alloc|to allocate|out of memory|ALLOC_FAILED")
 # What ONNX Runtime puts around a cause: its status, and the C++ file and function that found it.
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:")
 _SOURCE = re.compile(
@@ -28,6 +37,8 @@ _SOURCE = re.compile(
     r"(?:[^()\n]*::[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])?|\w+) "
 )
 _NODE = re.compile(r"Non-zero status code returned while running (\w+) node.*?Status Message:")
+
+_log = logging.getLogger(__name__)
 
 ort.disable_telemetry_events()
 # Errors are raised, so logging them too would let callers fill the log.
@@ -37,13 +48,15 @@ ort.set_default_logger_severity(_FATAL)
 class OnnxNetwork(Network):
     platform = "onnxruntime_onnx"
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, *, has_gpu: bool = False) -> None:
         try:
             file = OnnxFile(path)
             ranked, model = file.ranked_ports(), file.guarded() or path
+            is_large = path.stat().st_size >= _GPU_MODEL_BYTES or bool(file.external_files())
             del file
             options = _options(threads, path.parent)
-            self._session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+            on_gpu = _open_on_gpu(path, model, options) if has_gpu and is_large else None
+            self._session = on_gpu or ort.InferenceSession(model, options, [_CPU])
         except Exception as error:  # ONNX Runtime's errors share no other base.
             cause = _cause(error).replace(f"{path.parent}{os.sep}", "")
             raise InvalidArgumentError(f"cannot load {path.name}: {cause}") from None
@@ -72,7 +85,7 @@ class OnnxNetwork(Network):
             else:
                 results = self._session.run(self._names, inputs)
         except Exception as error:
-            if isinstance(error, MemoryError) or re.search("bad_alloc|to allocate", str(error)):
+            if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
                 raise ResourceExhaustedError("the model ran out of memory") from None
             raise InvalidArgumentError(_cause(error)) from None
         return dict(zip(self._names, results, strict=True))
@@ -85,6 +98,24 @@ class OnnxNetwork(Network):
         else:
             results = self._session.run(self._names, feed)
         return [_each(str.encode, x) if x.dtype == dtypes.string else x for x in results]
+
+
+def _open_on_gpu(path: Path, model: Path | bytes, options: Any) -> Any:
+    """None unless ONNX Runtime's CUDA build is installed, and works."""
+    if _CUDA not in ort.get_available_providers():
+        return None
+    # It finds NVIDIA's libraries in their Python packages only this way, and prints what it misses.
+    with contextlib.redirect_stdout(sys.stderr):
+        ort.preload_dlls()
+    providers = [(_CUDA, _CUDA_OPTIONS), _CPU]
+    try:
+        session = ort.InferenceSession(model, options, providers, enable_fallback=0)
+    except Exception as error:
+        _log.warning("%s runs on the CPU: %s", path.name, _cause(error))
+        return None
+    if _CUDA not in session.get_providers():
+        _log.warning("%s runs on the CPU: ONNX Runtime cannot load its CUDA provider", path.name)
+    return session
 
 
 def _options(threads: int, folder: Path) -> Any:
