@@ -113,7 +113,13 @@ def empty_items(number):
 
 # Each would take from 0.5 to 2 GiB once parsed.
 INTRICATE = {
+    "items": ("tensord.v1.Runtime/AssignVariable", lambda: field(3, field(2, empty_items(1)))),
+    "nodes": ("tensord.v1.Runtime/Run", lambda: field(2, empty_items(1))),
+    "strings": ("tensord.v1.Runtime/AssignVariable", lambda: field(3, field(1, empty_items(9)))),
     "inputs": ("inference.GRPCInferenceService/ModelInfer", lambda: empty_items(5)),
+    "commands": ("tensord.v1.Runtime/Execute", lambda: empty_items(1)),
+    "releases": ("tensord.v1.Runtime/Execute", lambda: field(1, field(4, bytes(32 * MIB)))),
+    "bodies": ("tensord.v1.Runtime/Execute", lambda: field(3, field(2, empty_items(9)))),
 }
 
 

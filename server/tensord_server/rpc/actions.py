@@ -32,6 +32,8 @@ _FOR_SERVER = {
     "unload_model",
     "publish",
 }
+# A graph up to this size is decoded on the event loop.
+_QUICK_GRAPH_BYTES = 16 << 10
 # The methods for actions that may also come without a session.
 _ALONE = {"get_stats": "get_server_stats", "run": "run_alone", "call_model": "call_model_alone"}
 
@@ -207,9 +209,13 @@ class Actions(ModelActions):
     ) -> pb.RunResponse:
         if request.model:
             return await self.run_model(context, session, request)
-        nodes, outputs = decode_nodes(request.graph.nodes), request.graph.outputs
+        graph = request.graph
+        if graph.ByteSize() <= _QUICK_GRAPH_BYTES:
+            nodes = decode_nodes(graph.nodes)
+        else:
+            nodes = await self._engine.in_thread(decode_nodes, graph.nodes, tenant=context.tenant)
         results = await self._run(
-            context, session, nodes, outputs, request.inputs, request.as_numbers
+            context, session, nodes, graph.outputs, request.inputs, request.as_numbers
         )
         return pb.RunResponse(outputs=results)
 

@@ -14,6 +14,7 @@ from tensord_server.engine.budget import Charge
 from tensord_server.engine.demand import SMALL_MESSAGE_BYTES, Demand
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.calls import Definition, Definitions
+from tensord_server.rpc.census import parsed_bytes
 from tensord_server.rpc.commands import RESEND, Commands
 from tensord_server.rpc.context import Context
 from tensord_server.rpc.gate import Ending
@@ -99,17 +100,22 @@ class Stream:
             self._stop_taking()
 
     async def _take_all(self, data: bytes) -> None:
+        if (size := len(data)) > SMALL_MESSAGE_BYTES:
+            size = parsed_bytes(pb.ExecuteRequest.DESCRIPTOR, data, self._memory)
         message: pb.ExecuteRequest = parse(pb.ExecuteRequest, data)
         if message.chunk:
             raise misplaced_chunk()
         for id_ in message.define:
+            used = self._memory.used
             self._definitions.define(id_, message.define[id_])
+            # A definition counts for its own part of the message.
+            size = max(size - (self._memory.used - used), len(data))
         commands = message.commands
         if not self._is_taking:
             self._turn_ends = time.monotonic() + TURN_SECONDS
         # A lone command on a quiet stream is the usual case, and too small to matter.
         is_negligible = len(data) <= SMALL_MESSAGE_BYTES and len(commands) + self._unanswered < 16
-        size = len(data) + _COMMAND_BYTES * min(len(commands), MAX_UNANSWERED)
+        size += _COMMAND_BYTES * min(len(commands), MAX_UNANSWERED)
         charge = None if is_negligible else Charge(self, size)
         for number, command in enumerate(commands, 1):
             if self._unanswered and (self._is_ahead or time.monotonic() > self._turn_ends):

@@ -13,6 +13,7 @@ from tensord.v1 import runtime_pb2 as pb
 from tensord_server.engine.demand import Demand
 from tensord_server.engine.engine import Engine
 from tensord_server.rpc.actions import NEED_NO_VARIABLES, Actions
+from tensord_server.rpc.census import parsed_bytes
 from tensord_server.rpc.context import Context
 from tensord_server.rpc.gate import Gate, Handler, Rpc
 from tensord_server.rpc.span import Span
@@ -42,7 +43,8 @@ class UnaryCalls:
 
         async def answer(rpc: Rpc, span: Span, data: bytes) -> bytes:
             demand = self._engine.demand(span.caller.tenant, rpc.time_remaining())
-            context = Context(span, demand, demand.hold(len(data)))
+            size = parsed_bytes(request_type.DESCRIPTOR, data)
+            context = Context(span, demand, demand.hold(size))
             with demand if is_counted else contextlib.nullcontext():
                 future = start(action, context, parse(request_type, data))
                 return (await outcome_of(future, demand)).SerializeToString()
