@@ -14,6 +14,8 @@ from tensord.wire.graphs import MAX_DEFINED_WEIGHT
 # Each defined program takes memory on the server, so one that has gone unused is forgotten.
 _MAX_DEFINED = 256
 _MAX_WEIGHT = MAX_DEFINED_WEIGHT // 16
+# Enough to make a message's own cost small. The server must weigh a much larger one first.
+_JOINED_BYTES = 24 << 10
 
 
 class Stream:
@@ -63,7 +65,7 @@ class Stream:
         """Messages cost more than bytes, so the commands that are waiting go as one."""
         parts: list[bytes] = []
         size = 0
-        while self._outbox and size < framing.CHUNK_BYTES:
+        while self._outbox and size < _JOINED_BYTES:
             request = self._outbox.popleft()
             if request.definition is not None:
                 size += self._define(request, request.definition, parts)

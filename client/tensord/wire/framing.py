@@ -22,7 +22,8 @@ INLINE_BYTES = 256 << 10
 # XLA can use memory with this alignment without copying it.
 ALIGNMENT = 64
 
-_CHUNK_TAG = b"\x12"  # Field 2, length-delimited, in both ExecuteRequest and ExecuteResponse.
+# Fields 1 and 2, length-delimited, in both ExecuteRequest and ExecuteResponse.
+_ITEM_TAG, _CHUNK_TAG = b"\x0a", b"\x12"
 # Touching a page of a file may map its neighbours too, as far as a huge page reaches.
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -94,7 +95,7 @@ class MappedFile(mmap.mmap):
 
 def chunks(array: HostArray) -> Iterator[bytes]:
     """The messages that carry an array."""
-    return (b"".join((_chunk_header(len(piece)), piece)) for piece in pieces(array))
+    return (b"".join((_header(_CHUNK_TAG, len(piece)), piece)) for piece in pieces(array))
 
 
 def pieces(array: HostArray) -> Iterator[memoryview]:
@@ -115,8 +116,14 @@ def pieces(array: HostArray) -> Iterator[memoryview]:
             address += part.nbytes
 
 
-def _chunk_header(size: int) -> bytes:
-    header = bytearray(_CHUNK_TAG)
+def alone_in_message(item: bytes) -> bytes:
+    """The serialized message that holds only this serialized command, or this reply."""
+    size = len(item)
+    return (_SHORT_ITEM_HEADERS[size] if size < 1024 else _header(_ITEM_TAG, size)) + item
+
+
+def _header(tag: bytes, size: int) -> bytes:
+    header = bytearray(tag)
     while size > 127:
         header.append(size & 127 | 128)
         size >>= 7
@@ -124,11 +131,16 @@ def _chunk_header(size: int) -> bytes:
     return bytes(header)
 
 
+_SHORT_ITEM_HEADERS = [_header(_ITEM_TAG, size) for size in range(1024)]
+
+
 def chunk_in(message: bytes) -> memoryview | None:
     """The chunk, if the message holds one and nothing else."""
     if message.startswith(_CHUNK_TAG):
         for start in range(2, 7):
-            if start <= len(message) and message[:start] == _chunk_header(len(message) - start):
+            if start <= len(message) and message[:start] == _header(
+                _CHUNK_TAG, len(message) - start
+            ):
                 return memoryview(message)[start:]
     return None
 

@@ -20,8 +20,8 @@ from tensord_server.engine.budget import Memory
 
 # Up to this size, copying an array between NumPy and XLA is cheaper than moving it for good.
 _TINY_BYTES = 16 << 10
-# What the objects around an array take, and those of each variable or handle that holds it.
-_STORAGE_BYTES, _BUFFER_BYTES = 256, 192
+# What the objects around an array take, and those of each further variable or handle that holds it.
+_STORAGE_BYTES, _SHARE_BYTES = 448, 192
 
 
 class OnGpu:
@@ -60,12 +60,15 @@ class Buffer:
 
     def __init__(self, type_: TensorType, storage: Storage) -> None:
         self.type, self.storage = type_, storage
+        if storage.owners:
+            storage.memory.charge(_SHARE_BYTES)
         storage.owners += 1
-        storage.memory.charge(_BUFFER_BYTES)
 
     def __del__(self) -> None:
-        self.storage.owners -= 1
-        self.storage.memory.charge(-_BUFFER_BYTES)
+        storage = self.storage
+        storage.owners -= 1
+        if storage.owners:
+            storage.memory.charge(-_SHARE_BYTES)
 
     @staticmethod
     def of(type_: TensorType, array: Any, memory: Memory) -> "Buffer":

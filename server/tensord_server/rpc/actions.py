@@ -239,4 +239,7 @@ class Actions(ModelActions):
                 self._engine, runnable, tensors_of(inputs), context.mode, context.demand
             )
         )
-        return [context.encode(Value.take(type_, results), as_numbers) for type_ in types]
+        return [
+            context.encode(Value.take(type_, results, context.demand.memory), as_numbers)
+            for type_ in types
+        ]

@@ -128,9 +128,11 @@ class Call:
             sent_bytes = sum(type_.nbytes for type_ in types)
         memory.check(sent_bytes, "the call")
         arguments = []
-        for position, x in enumerate(decode_elements(types, message.arguments, context.received)):
+        for position, x in enumerate(
+            decode_elements(types, message.arguments[:], context.received)
+        ):
             arguments.append(Buffer.of(types[position], x, memory))
-        for position in sorted(resident):
+        for position in sorted(resident) if resident else ():
             arguments.insert(position, resident[position])
 
         results = await session.run(engine, runnable, arguments, context.mode, context.demand)

@@ -20,7 +20,7 @@ from tensord.ir.errors import (
 from tensord.ir.types import parse_name
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.errors import failure
-from tensord.wire.framing import Packet
+from tensord.wire.framing import Packet, alone_in_message
 from tensord.wire.values import encode_types
 from tensord_server.engine.demand import DroppedError
 from tensord_server.engine.engine import Engine
@@ -73,12 +73,12 @@ class Commands:
             send(packet)
 
         action = None if span.action == "none" else span.action
-        key = context.client, command.sequence
         if action != "call" and (
             perform := self._actions.for_server(action or "", command.session)
         ):
             if isinstance(definition, Error):
                 return deliver(failure(command.sequence, span.fail(definition)))
+            key = context.client, command.sequence
             task = self._remembered.get(key) or asyncio.ensure_future(
                 self._for_server(command, context, perform)
             )
@@ -86,12 +86,12 @@ class Commands:
                 self._remembered[key] = task
             task.add_done_callback(lambda done: deliver(done.result()))
         elif action is None and not command.session:
-            message, reply = _new_reply(command)
+            reply = pb.Reply(sequence=command.sequence)
             reply.replica = self._registry.replica
-            deliver(_packet(message, reply, context))
+            deliver(_packet(reply, context))
         else:
             try:
-                session = self._registry.find(context.tenant, command.session)
+                session = self._registry.find(context.demand.tenant, command.session)
             except Error as error:
                 cause = definition if isinstance(definition, UnavailableError) else error
                 return deliver(self._not_run(command, context, cause))
@@ -112,7 +112,7 @@ class Commands:
 
     async def _for_server(self, command: pb.Command, context: Context, perform: Any) -> Packet:
         action = command.WhichOneof("action") or ""
-        message, reply = _new_reply(command)
+        reply = pb.Reply(sequence=command.sequence)
         request, reply.replica = getattr(command, action), self._registry.replica
         context.charge = None
         try:
@@ -121,7 +121,7 @@ class Commands:
             _set_response(reply, action, response)
         except Exception as error:
             return failure(command.sequence, context.span.fail(error))
-        return _packet(message, reply, context)
+        return _packet(reply, context)
 
     async def _job(
         self,
@@ -176,7 +176,8 @@ class Commands:
             undo = functools.partial(session.journal.undo.append, visitor.checkpoint())
         try:
             _prepare(command, session, visitor)
-            message, reply = _new_reply(command)
+            reply = pb.Reply()
+            reply.sequence = sequence
             context.mode = check_mode(command.compile)
             context.charge = None
             if type(work) is Call:
@@ -189,7 +190,7 @@ class Commands:
                 request = getattr(command, action)
                 response = await getattr(self._actions, action)(context, session, request)
                 _set_response(reply, action, response)
-            packet = _packet(message, reply, context)
+            packet = _packet(reply, context)
         except DroppedError as error:
             return deliver(failure(sequence, context.span.fail(error)))
         except ConflictError:
@@ -242,20 +243,20 @@ class Commands:
         elif command.HasField("delete_session") and (
             context.is_resent or (context.client, command.sequence) in self._deletions
         ):
-            message, reply = _new_reply(command)
+            reply = pb.Reply(sequence=command.sequence)
             reply.delete_session.SetInParent()
-            return _packet(message, reply, context)
+            return _packet(reply, context)
         return failure(command.sequence, context.span.fail(error))
 
 
 def _let_go(command: pb.Command, visitor: Visitor) -> None:
     visitor.acknowledge(command.acknowledged)
-    for handle in command.release:
+    for handle in command.release[:]:
         visitor.handles.pop(handle, None)
 
 
 def _prepare(command: pb.Command, session: Session, visitor: Visitor) -> None:
-    for pin in command.pins:
+    for pin in command.pins[:]:
         value = session.variables.get(parse_name(pin.variable))
         if value is not None and pin.leaf < len(value.tensors):
             visitor.handles[pin.handle] = value.tensors[pin.leaf].share()
@@ -274,18 +275,14 @@ def _refusal(command: pb.Command, error: Error, session: Session, visitor: Visit
     return failure(command.sequence, error, list_variables=listing)
 
 
-def _new_reply(command: pb.Command) -> tuple[pb.ExecuteResponse, pb.Reply]:
-    message = pb.ExecuteResponse()
-    return message, message.replies.add(sequence=command.sequence)
-
-
 def _set_response(reply: pb.Reply, action: str, response: Any) -> None:
     getattr(reply, action).CopyFrom(response)
     getattr(reply, action).SetInParent()
 
 
-def _packet(message: pb.ExecuteResponse, reply: pb.Reply, context: Context) -> Packet:
+def _packet(reply: pb.Reply, context: Context) -> Packet:
     if context.attachments is None or not context.attachments.arrays:
-        return Packet(message.SerializeToString())
+        return Packet(alone_in_message(reply.SerializeToString()))
     reply.attachments.extend(context.attachments.sizes)
-    return Packet(message.SerializeToString(), context.attachments.arrays, context.keeps)
+    message = alone_in_message(reply.SerializeToString())
+    return Packet(message, context.attachments.arrays, context.keeps)

@@ -60,7 +60,9 @@ class Context:
         memory = self.demand.memory
         type_, arrays = values.decode_value(message, self.received)
         memory.check(sum([array.nbytes for array in arrays]), type_)
-        return Value(type_, [*map(Buffer.of, leaves(type_), arrays, itertools.repeat(memory))])
+        return Value.take(
+            type_, map(Buffer.of, leaves(type_), arrays, itertools.repeat(memory)), memory
+        )
 
     def encode(self, value: Value, as_numbers: bool) -> pb.Value:
         if as_numbers:

@@ -110,7 +110,8 @@ class Stream:
             self._definitions.define(id_, message.define[id_])
             # A definition counts for its own part of the message.
             size = max(size - (self._memory.used - used), len(data))
-        commands = message.commands
+        # Protobuf's own containers are slow to iterate, even when they are empty.
+        commands = message.commands[:]
         if not self._is_taking:
             self._turn_ends = time.monotonic() + TURN_SECONDS
         # A lone command on a quiet stream is the usual case, and too small to matter.
@@ -126,7 +127,7 @@ class Stream:
                 raise InvalidArgumentError("a command with attachments must end its message")
             else:
                 await self._take_upload(command)
-        for id_ in message.forget:
+        for id_ in message.forget[:]:
             self._definitions.forget(id_)
 
     @property

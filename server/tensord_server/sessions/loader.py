@@ -67,7 +67,7 @@ class Loader:
                 else _inline(leaf, tensor.data, memory)
                 for leaf, tensor, place in zip(leaves(type_), tensors, stored, strict=True)
             ]
-            loaded.variables[name] = Value(type_, buffers)
+            loaded.variables[name] = Value.take(type_, iter(buffers), memory)
             journal.track(name, loaded.variables[name], stored)
         return loaded
 

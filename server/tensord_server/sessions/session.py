@@ -110,7 +110,7 @@ class Session:
             raise
         values, rest = {}, iter(outputs)
         for name, type_ in program.writes.items():
-            values[name] = Value.take(type_, rest)
+            values[name] = Value.take(type_, rest, demand.memory)
         self._apply(values, program.deletes)
         if self.journal is not None and (values or program.deletes):
             selections: dict[int, list[Selection]] = {

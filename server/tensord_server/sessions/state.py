@@ -12,26 +12,38 @@ from tensord_server.engine.memory import Buffer
 from tensord_server.store.patches import Selection
 
 _SMALL_REPLIES, _SMALL_REPLY_BYTES = 64, 1024
+_VARIANT_BYTES = 128
 
 
 @dataclass(slots=True)
 class Value:
     type: Type
     tensors: Sequence[Buffer]
+    # For a variant's own tree, which can be large without holding any tensor.
+    charge: Charge | None = None
 
     @staticmethod
-    def take(type_: Type, tensors: Iterator[Buffer]) -> "Value":
+    def take(type_: Type, tensors: Iterator[Buffer], memory: Memory) -> "Value":
         """A value from as many of the tensors as its type has."""
         if type(type_) is TensorType:
             return Value(type_, (next(tensors),))
-        return Value(type_, [next(tensors) for _ in leaves(type_)])
+        return Value(
+            type_, [next(tensors) for _ in leaves(type_)], Charge(memory, _tree_bytes(type_))
+        )
 
     def share(self) -> "Value":
-        return Value(self.type, [tensor.share() for tensor in self.tensors])
+        return Value(self.type, [tensor.share() for tensor in self.tensors], self.charge)
 
     @property
     def nbytes(self) -> int:
         return sum([tensor.storage.nbytes for tensor in self.tensors])
+
+
+def _tree_bytes(type_: Type) -> int:
+    if isinstance(type_, TensorType):
+        return 0
+    keys = sum([len(str(key)) for key in type_.keys])
+    return _VARIANT_BYTES + keys + sum(map(_tree_bytes, type_.items))
 
 
 class Change(NamedTuple):
