@@ -11,10 +11,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="--device of the server that most tests share")
+
+
 @pytest.fixture(scope="session")
-def client():
+def client(request):
     """A client of the server that most tests share."""
-    with td.local(max_memory="4GiB", timeout=120) as shared:
+    with td.local(
+        max_memory="4GiB", timeout=120, device=request.config.getoption("device")
+    ) as shared:
         yield shared
 
 

@@ -12,6 +12,7 @@ from tensord_server.engine.cache import CompileCache
 from tensord_server.engine.demand import Backlog
 from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.engine import Engine
+from tensord_server.engine.gpu import find_gpu
 from tensord_server.rpc.inference.reflection import pool_with
 from tensord_server.rpc.inference.service import PUBLIC_NAME, Inference
 from tensord_server.rpc.listener import Listener
@@ -34,10 +35,11 @@ _NOTICE_SECONDS = 1.5
 async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]:
     """Serves for the length of the block, then lets the steps under way finish."""
     server, gate, probes = listener.server, listener.gate, listener.probes
+    gpu = find_gpu(settings.device)
     store = open_store(settings.data, settings.store)
     disk = DiskCache(settings.data / "compiled")
     cache = CompileCache(
-        settings.cache_entries, settings.max_compile_seconds, disk, threads=max(settings.cpus, 2)
+        settings.cache_entries, settings.max_compile_seconds, disk, max(settings.cpus, 2), gpu
     )
     budget = Budget(settings.max_memory, settings.max_tenant_memory)
     # More threads than cores, so that a few long steps don't make all short ones wait.

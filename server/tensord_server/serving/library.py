@@ -144,7 +144,8 @@ class Library:
             _log.info("loaded the model %r", name)
 
     def _read(self, source: str) -> files.Loaded:
-        return files.load(files.resolve(source), self._threads)
+        has_gpu = self._engine.cache.gpu is not None
+        return files.load(files.resolve(source), self._threads, has_gpu=has_gpu)
 
     async def unload(self, name: str) -> None:
         async with self._changing:
