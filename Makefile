@@ -59,6 +59,8 @@ protos: $(UV)
 lock: $(UV)
 	$(LOCK) pyproject.toml $(EXTRAS) --group dev -o requirements/dev.txt
 	$(LOCK) pyproject.toml $(EXTRAS) -c requirements/dev.txt -o requirements/server.txt
+	$(LOCK) pyproject.toml requirements/cuda.in $(EXTRAS) --extra cuda \
+		--no-emit-package onnxruntime -c requirements/dev.txt -o requirements/cuda.txt
 
 tools:
 	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge buf grpcurl

@@ -32,6 +32,8 @@ _FOR_SERVER = {
     "unload_model",
     "publish",
 }
+# Sessions can be many, and listing them must not hold up the event loop.
+_LISTED_A_TURN = 512
 # A graph up to this size is decoded on the event loop.
 _QUICK_GRAPH_BYTES = 16 << 10
 # The methods for actions that may also come without a session.
@@ -91,6 +93,8 @@ class Actions(ModelActions):
     async def list_sessions(self, context: Context, _: object) -> pb.ListSessionsResponse:
         response = pb.ListSessionsResponse()
         for description, totals, session in await self._registry.listing(context.tenant):
+            if len(response.sessions) % _LISTED_A_TURN == 0:
+                await asyncio.sleep(0)
             response.sessions.add(
                 id=description.id,
                 name=description.name,
