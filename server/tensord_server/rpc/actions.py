@@ -1,5 +1,6 @@
 """What each command does. The unary calls and the stream share these."""
 
+import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
