@@ -172,6 +172,7 @@ def test_a_bad_index_fails_only_its_call_which_writes_nothing(client, forks, bod
     until_batched(client, fail_in_one, 7)
 
 
+@pytest.mark.slow
 def test_sessions_with_other_weights_or_another_mode_stay_out(client, forks):
     step, sessions = fresh(recur), forks(4)
     warm_up(client, step, sessions)
@@ -185,6 +186,7 @@ def test_sessions_with_other_weights_or_another_mode_stay_out(client, forks):
     assert_close(changed[1]["h"], np.tanh(-W @ noise(1)))
 
 
+@pytest.mark.slow
 def test_published_functions_batch_without_sessions(client, weights, in_threads):
     project = fresh(lambda s, x, i: s["w"] @ x)
     name = uuid.uuid4().hex

@@ -285,6 +285,24 @@ class TestTflite:
         model = serve("tflite", log)
         assert [step(model, session, x) for x in ([], [1], [2, 3])] == [[], [1], [1, 2, 3]]
 
+    def test_a_hidden_variable_may_grow_from_empty(self, serve, session):
+        def log(path):
+            builder = Builder()
+            main, branch, initializer = Graph(builder), Graph(builder), Graph(builder)
+            parts = [branch.read("log", [-1]), branch.input("x", [-1])]
+            longer = branch.op("CONCATENATION", parts, branch.tensor([-1]), "ConcatenationOptions")
+            branch.assign("log", longer)
+            branch.give(y=longer)
+            initializer.assign("log", initializer.constant(np.float32([])))
+            main.call_once(initializer)
+            operands = [main.constant(np.array([True])), main.input("x", [-1])]
+            branches = {"thenSubgraphIndex": branch.index, "elseSubgraphIndex": branch.index}
+            main.give("run", y=main.op("IF", operands, main.tensor([-1]), "IfOptions", **branches))
+            builder.write(path)
+
+        model = serve("tflite", log)
+        assert [step(model, session, x) for x in ([], [1], [2, 3])] == [[], [1], [1, 2, 3]]
+
     def test_an_open_size_follows_each_call(self, serve):
         model = serve("tflite", tflite_makers.offsets, run=1)
         assert spelled(model.inputs) == ["x: float32[?, 3]"]

@@ -23,13 +23,18 @@ from tensord_server.models.tflite_file import Flatbuffer, Variable, integers, te
 _TYPE_NAMES = {
     code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()
 }
+_NO_DELEGATES = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 
 
 class _Runner:
     """One signature on an interpreter of its own. It serves one thread at a time."""
 
-    def __init__(self, content: bytes, key: str, subgraph: int, **options: Any) -> None:
-        self._interpreter = Interpreter(model_content=content, **options)
+    def __init__(
+        self, content: bytes, key: str, subgraph: int, resolver: Any, threads: int = 1
+    ) -> None:
+        self._interpreter = Interpreter(
+            model_content=content, num_threads=threads, experimental_op_resolver_type=resolver
+        )
         self._signature = self._interpreter.get_signature_runner(key)
         self._subgraph = subgraph
 
@@ -109,7 +114,10 @@ class TfliteNetwork(Network):
             self.state.append(State(name, output, initial))
         self.inputs = [_port(name, subgraph.tensors[i]) for name, i in inputs.items()]
         self.outputs = [_port(name, subgraph.tensors[i]) for name, i in outputs.items()]
-        if signature and not variables:
+        is_resized = bool(self.hidden_state) and file.resize_reads()
+        # XNNPACK would keep such a variable at its placeholder's size.
+        self._resolver = _NO_DELEGATES if is_resized else OpResolverType.AUTO
+        if signature and not (variables or is_resized):
             self._key = text(signature.signatureKey)
         else:
             self._key = file.expose(index, inputs, outputs)
@@ -119,14 +127,16 @@ class TfliteNetwork(Network):
 
     def _check_operators(self) -> None:
         try:
-            Interpreter(model_content=self._content).allocate_tensors()
+            Interpreter(
+                model_content=self._content, experimental_op_resolver_type=self._resolver
+            ).allocate_tensors()
         except RuntimeError as error:
             # The file's placeholders for open sizes need not make sense, so only this is final.
             if "unresolved custom op" in str(error) or "Flex" in str(error):
                 raise
 
     def _new_runner(self) -> _Runner:
-        return _Runner(self._content, self._key, self._index, num_threads=self._threads)
+        return _Runner(self._content, self._key, self._index, self._resolver, self._threads)
 
 
 def _choose(signatures: list[Any], key: str | None) -> Any:
@@ -150,10 +160,7 @@ def _initial_values(content: bytes, index: int) -> dict[Variable, HostArray]:
         outputs = {str(last): last for _, last in variables.values()}
         key = file.expose(initializer, {}, outputs)
         # A delegate would prepare every other subgraph too.
-        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        results = _Runner(file.to_bytes(), key, initializer, experimental_op_resolver_type=plain)(
-            {}
-        )
+        results = _Runner(file.to_bytes(), key, initializer, _NO_DELEGATES)({})
         values |= {variable: results[str(last)] for variable, (_, last) in variables.items()}
     return values
 

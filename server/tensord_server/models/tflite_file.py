@@ -93,6 +93,22 @@ class Flatbuffer:
                     output.tensorIndex = aliases.get(output.tensorIndex, output.tensorIndex)
         return {variable: Lifted(first[variable], last[variable]) for variable in first}
 
+    def resize_reads(self) -> bool:
+        """Makes each read of a variable with an open size take its size, and says if there are any.
+
+        LiteRT does that only for a tensor without a shape. Else it copies as many bytes as the
+        file's placeholder has, and crashes on a variable that is empty.
+        """
+        reads = [
+            g.tensors[op.outputs[0]]
+            for g in self.subgraphs
+            for op in self._ops(g, Op.READ_VARIABLE)
+        ]
+        open_reads = [tensor for tensor in reads if -1 in integers(tensor.shapeSignature)]
+        for tensor in open_reads:
+            tensor.shape = tensor.shapeSignature = None
+        return bool(open_reads)
+
     def expose(self, index: int, inputs: dict[str, int], outputs: dict[str, int]) -> str:
         """Makes these tensors a subgraph's ports and the model's one signature; returns its key."""
         subgraph = self.subgraphs[index]
