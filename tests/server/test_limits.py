@@ -181,7 +181,25 @@ def test_a_step_that_may_take_too_much_work_is_refused(client):
         s["n"] = 0
         with pytest.raises(td.ResourceExhaustedError, match=r"operations, above the limit of 1"):
             int(td.scan(lambda x, _: (x * x + 1, None), s["n"], length=2**31 - 1)[0])
-        assert int(td.while_loop(lambda x: x < 3, lambda x: x + 1, s["n"], 10**8)) == 3
+
+
+@pytest.mark.parametrize("mode", ["never", "strict"])
+def test_a_loop_of_any_length_runs_if_it_stops_early(client, mode):
+    @td.function
+    def count_to(s, end, step):
+        def twice(start, _):
+            state = (start, td.zeros(1 << 20, dtype=td.float64))
+            grow = lambda c: (c[0] + step, c[1].at[0].add(1))  # noqa: E731
+            return td.while_loop(lambda c: c[0] < end, grow, state, 2**31 - 1)[0], None
+
+        s["n"], _ = td.scan(twice, s["n"], length=2)
+
+    with client.session(compile=mode) as s:
+        s["n"] = 0
+        count_to(s, 100, 2)
+        with pytest.raises(td.ResourceExhaustedError, match=r"stopped after \d+ steps"):
+            count_to(s, 200, 0)
+        assert int(s["n"]) == 100
 
 
 @pytest.mark.slow

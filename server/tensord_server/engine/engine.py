@@ -6,22 +6,19 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 from tensord.ir.errors import FailedPreconditionError, ResourceExhaustedError
-from tensord.ir.graph import Program
-from tensord_server.engine import costs
 from tensord_server.engine.budget import Budget, Memory
 from tensord_server.engine.cache import CompileCache, Entry
 from tensord_server.engine.compiled import Compiled, raise_if_out_of_memory
 from tensord_server.engine.demand import Backlog, Demand
 from tensord_server.engine.gpu import is_costly_to_fetch
 from tensord_server.engine.interpreter import Interpreted, ignore_float_errors
-from tensord_server.engine.lanes import Lanes, weights_of
+from tensord_server.engine.lanes import Lanes
 from tensord_server.engine.memory import Buffer
 from tensord_server.engine.plan import Plan
-from tensord_server.engine.signature import Signature, signature_of
+from tensord_server.engine.runnable import Runnable
 from tensord_server.engine.trial import Tier
 from tensord_server.engine.workers import Workers
 from tensord_server.telemetry.metrics import STEP_SECONDS, WORKER_QUEUE
@@ -35,38 +32,10 @@ QUICK_SECONDS = 0.001
 # While only one session has been running steps, a longer one on the loop holds up nobody.
 _ALONE_QUICK_SECONDS = 0.02
 _ALONE_AFTER_SECONDS = 1.0
-_QUICK_WORK = 500_000
-_QUICK_COPY_BYTES = 1 << 20
 # A step that had to wait starts only if its caller has this many times its last duration left.
 _MARGIN = 2
 # Below this, a step takes less time than its call, and a batch would only delay it.
 _BATCHABLE_SECONDS = 0.0002
-_NO_TURN = contextlib.nullcontext()
-
-
-class Runnable:
-    """A program made ready to run, any number of times and in any session of its tenant."""
-
-    def __init__(self, program: Program, tenant: str) -> None:
-        self.program, self.tenant = program, tenant
-        self.plan = plan = Plan(program)
-        self.parameter_bytes = sum(type_.nbytes for type_ in program.parameters)
-        self.interpreted = None if plan.compiled_only else Interpreted(plan)
-        self.large_inputs = {i for i in plan.used if plan.graph.sizes[i] > _QUICK_COPY_BYTES}
-        self.work = costs.work(plan.graph)
-        is_small = not plan.compiled_only and self.work <= _QUICK_WORK
-        # Whether one call tells how long the next will take. A loop may stop early just once.
-        self.is_steady = is_small or not plan.branches
-        self.weights = [] if is_small else weights_of(plan)
-        # How long each tier took last time.
-        self.seconds: dict[Tier, float] = {
-            "interpreter": 0.0 if is_small else math.inf,
-            "compiled": math.inf,
-        }
-
-    @cached_property
-    def signature(self) -> Signature:
-        return signature_of(self.plan, self.tenant)
 
 
 class Engine:
@@ -108,99 +77,36 @@ class Engine:
         mode: str,
         counters: Counter[str],
         demand: Demand,
-        may_batch: bool = True,
     ) -> list[Buffer]:
         """The values of `Plan.sources`. The caller must then replace the variables written.
 
         `inputs` must hold those variables' own buffers, not shares, for a write to be in place.
         """
-        plan, memory = runnable.plan, demand.memory
+        if runnable.work > self._max_work:
+            demand.memory.check(runnable.plan.peak_bytes, runnable.plan)  # The clearer cause.
+            runnable = runnable.substitute or await self.in_thread(
+                runnable.within, self._max_work, tenant=demand.tenant
+            )
+        plan = runnable.plan
         values = list(inputs)
         # Share before running: an input that is also an output must not be overwritten.
         for i in plan.passed_through:
             values[i] = inputs[i].share()
             values[i].check_intact()
         if plan.texts:
-            values += _texts(plan, memory)
-        if not plan.output_types:
-            return [values[i].share() for i in plan.sources]
-
-        if runnable.weights and mode == "auto" and may_batch:
-            return await self._run_in_lane(runnable, inputs, values, counters, demand)
-
-        # Before XLA sees the shapes: it aborts the process for some that are too large.
-        memory.check(plan.peak_bytes, plan)
-        self._check_work(runnable)
-        entry = compiled = None
-        if mode != "never" and not plan.has_strings:
-            entry = self.cache.lookup(runnable.signature, runnable.tenant)
-            if mode == "strict" or runnable.interpreted is None:
-                compiled = entry.compiled or await self._wait_for_compile(entry, plan, counters)
-            elif entry.compiled is None:
-                if self.cache.gpu is not None and is_costly_to_fetch(plan, inputs):
-                    await self.cache.compile(entry, plan, counters)
-                    compiled = entry.compiled
-                self.cache.compile_if_recurring(entry, plan, counters)
-            elif not runnable.is_steady or entry.trial.next_tier() == "compiled":
-                compiled = entry.compiled
-
-        work = compiled or runnable.interpreted
-        if work is None:
-            raise _not_interpretable(plan)
-        tier: Tier = "compiled" if compiled else "interpreter"
-        needed = (compiled or plan).peak_bytes
-        if counters is not self._last_caller:
-            self._last_caller, self._alone_from = counters, time.monotonic() + _ALONE_AFTER_SECONDS
-        is_quick = (last := runnable.seconds[tier]) < QUICK_SECONDS or (
-            last < _ALONE_QUICK_SECONDS and time.monotonic() > self._alone_from
-        )
-        overwritten = compiled.donated if compiled else plan.patched_in_place
-        if is_quick and runnable.large_inputs:
-            is_quick = not _may_copy(runnable, inputs, overwritten, compiled)
-        if is_quick and compiled and compiled.gpu is not None:
-            # The loop must not wait for the GPU behind another's step.
-            is_quick = time.monotonic() > self._alone_from and not compiled.gpu.lock.locked()
-
-        async with _NO_TURN if is_quick else self.turn(demand, last):
-            copies = len(plan.patches)
-            claimed = []
-            for i in overwritten:
-                if inputs[i].claim():
-                    claimed.append(i)
-                    copies -= i in plan.patched_in_place
-                else:
-                    needed += inputs[i].storage.nbytes
-            memory.reserve(needed, plan)
-            try:
-                if is_quick:
-                    computed, seconds = _timed(work, inputs, claimed, memory)
-                else:
-                    lent = list(inputs)
-                    computed, seconds = await self.in_thread(
-                        _timed, work, lent, claimed, memory, tenant=demand.tenant
-                    )
-                    lent.clear()
-            finally:
-                memory.release(needed)
-
-        if runnable.is_steady:
-            runnable.seconds[tier] = seconds
-        if entry is not None and mode == "auto" and not entry.trial.is_decided:
-            entry.trial.record(tier, seconds)
-        STEP_SECONDS[tier].observe(seconds)
-        counters["compiled_runs" if compiled else "interpreted_runs"] += 1
-        if copies:
-            counters["copies"] += copies
-        values += computed
-        # The worker and its future outlive the step, and a buffer left there counts as an owner.
-        computed.clear()
+            values += _texts(plan, demand.memory)
+        if plan.output_types:
+            run = self._run_in_lane if runnable.weights and mode == "auto" else self._run_alone
+            values += (computed := await run(runnable, inputs, mode, counters, demand))
+            # A worker and its future outlive the step, and a buffer left there counts as an owner.
+            computed.clear()
         return [values[i].share() for i in plan.sources]
 
     async def _run_in_lane(
         self,
         runnable: Runnable,
         inputs: Sequence[Buffer],
-        values: list[Buffer],
+        mode: str,
         counters: Counter[str],
         demand: Demand,
     ) -> list[Buffer]:
@@ -210,21 +116,118 @@ class Engine:
             lane = self._lanes.find(runnable.plan, runnable.signature, runnable.weights, inputs)
         try:
             if lane is None or (computed := await lane.enter(inputs, counters, demand)) is None:
-                return await self.run(runnable, inputs, "auto", counters, demand, may_batch=False)
+                return await self._run_alone(runnable, inputs, mode, counters, demand)
         finally:
             if lane is not None:
                 lane.leave()
         self.cache.lookup(runnable.signature, runnable.tenant)
-        values += computed
-        computed.clear()
-        return [values[i].share() for i in runnable.plan.sources]
+        return computed
+
+    async def _run_alone(
+        self,
+        runnable: Runnable,
+        inputs: Sequence[Buffer],
+        mode: str,
+        counters: Counter[str],
+        demand: Demand,
+    ) -> list[Buffer]:
+        plan, memory = runnable.plan, demand.memory
+        entry = compiled = None
+        if mode != "never" and not plan.has_strings:
+            entry = self.cache.lookup(runnable.signature, runnable.tenant)
+            if entry.compiled is None:
+                # Before XLA sees the shapes: it aborts the process for some that are too large.
+                memory.check(plan.peak_bytes, plan)
+                compiled = await self._compile(runnable, inputs, entry, mode, counters)
+            elif (
+                mode == "strict"
+                or runnable.interpreted is None
+                or not runnable.is_steady
+                or entry.trial.next_tier() == "compiled"
+            ):
+                compiled = entry.compiled
+        if (work := compiled or runnable.interpreted) is None:
+            raise _not_interpretable(plan)
+
+        tier: Tier = "compiled" if compiled else "interpreter"
+        overwritten = compiled.donated if compiled else plan.patched_in_place
+        needed = (compiled or plan).peak_bytes
+        if counters is not self._last_caller:
+            self._last_caller, self._alone_from = counters, time.monotonic() + _ALONE_AFTER_SECONDS
+        if self._is_quick(runnable, tier, compiled, inputs, overwritten):
+            claimed, copied_bytes = _claim(inputs, overwritten)
+            memory.check(needed + copied_bytes, plan)
+            computed, seconds = _timed(work, inputs, claimed, memory)
+        else:
+            memory.check(needed, plan)
+            async with self.turn(demand, runnable.seconds[tier]):
+                claimed, copied_bytes = _claim(inputs, overwritten)
+                memory.reserve(needed + copied_bytes, plan)
+                lent = list(inputs)
+                try:
+                    computed, seconds = await self.in_thread(
+                        _timed, work, lent, claimed, memory, tenant=demand.tenant
+                    )
+                finally:
+                    lent.clear()
+                    memory.release(needed + copied_bytes)
+
+        if runnable.is_steady:
+            runnable.seconds[tier] = seconds
+        if entry is not None and mode == "auto" and not entry.trial.is_decided:
+            entry.trial.record(tier, seconds)
+        STEP_SECONDS[tier].observe(seconds)
+        counters["compiled_runs" if compiled else "interpreted_runs"] += 1
+        if plan.patches:
+            in_place = sum([i in plan.patched_in_place for i in claimed])
+            counters["copies"] += len(plan.patches) - in_place
+        return computed
+
+    def _is_quick(
+        self,
+        runnable: Runnable,
+        tier: Tier,
+        compiled: Compiled | None,
+        inputs: Sequence[Buffer],
+        overwritten: Collection[int],
+    ) -> bool:
+        """Whether the step may run on the event loop."""
+        seconds, gpu = runnable.seconds[tier], compiled.gpu if compiled else None
+        # The loop must not wait for the GPU behind another's step.
+        if seconds >= QUICK_SECONDS or gpu is not None:
+            is_alone = time.monotonic() > self._alone_from and not (gpu and gpu.lock.locked())
+            if seconds >= _ALONE_QUICK_SECONDS or not is_alone:
+                return False
+        return not (runnable.large_inputs and _may_copy(runnable, inputs, overwritten, compiled))
+
+    async def _compile(
+        self,
+        runnable: Runnable,
+        inputs: Sequence[Buffer],
+        entry: Entry,
+        mode: str,
+        counters: Counter[str],
+    ) -> Compiled | None:
+        """For a signature with no executable. None if the step is to be interpreted meanwhile."""
+        plan = runnable.plan
+        must_compile = mode == "strict" or runnable.interpreted is None
+        if must_compile or (self.cache.gpu is not None and is_costly_to_fetch(plan, inputs)):
+            await self.cache.compile(entry, plan, counters)
+        else:
+            self.cache.compile_if_recurring(entry, plan, counters)
+        if entry.compiled is None and must_compile:
+            hint = "" if plan.compiled_only else "; in the mode 'auto' it would be interpreted"
+            kind = FailedPreconditionError if entry.failure else ResourceExhaustedError
+            cause = entry.failure or f"it takes over the limit of {self.cache.max_seconds:g} s"
+            raise kind(f"cannot compile {entry.signature.name}: {cause}{hint}")
+        return entry.compiled
 
     def interpret_now(self, runnable: Runnable, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Runs a program that writes nothing, in the calling thread."""
+        runnable = runnable.within(self._max_work)
         plan, memory = runnable.plan, self.memory.of(runnable.tenant)
         if runnable.interpreted is None:
             raise _not_interpretable(plan)
-        self._check_work(runnable)
         memory.reserve(plan.peak_bytes, plan)
         try:
             computed, _ = _timed(runnable.interpreted, inputs, [], memory)
@@ -233,23 +236,6 @@ class Engine:
         values = [*inputs, *_texts(plan, memory), *computed]
         return [values[i].share() for i in plan.sources]
 
-    def _check_work(self, runnable: Runnable) -> None:
-        if runnable.work > self._max_work:
-            estimate = f"{min(runnable.work, 10**300):.1e}"
-            raise ResourceExhaustedError(
-                f"the step may take {estimate} operations, above the limit of "
-                f"{self._max_work:.1e}; split it, or lower a loop's length or max_steps"
-            )
-
-    async def _wait_for_compile(self, entry: Entry, plan: Plan, counters: Counter[str]) -> Compiled:
-        await self.cache.compile(entry, plan, counters)
-        if entry.compiled is None:
-            hint = "" if plan.compiled_only else "; in the mode 'auto' it would be interpreted"
-            kind = FailedPreconditionError if entry.failure else ResourceExhaustedError
-            cause = entry.failure or f"it takes over the limit of {self.cache.max_seconds:g} s"
-            raise kind(f"cannot compile {entry.signature.name}: {cause}{hint}")
-        return entry.compiled
-
     def close(self) -> None:
         self.cache.close()
         self._workers.close()
@@ -257,6 +243,17 @@ class Engine:
 
 def _texts(plan: Plan, memory: Memory) -> list[Buffer]:
     return [Buffer.of(text.type, text.array(), memory) for text in plan.texts]
+
+
+def _claim(inputs: Sequence[Buffer], overwritten: Collection[int]) -> tuple[list[int], int]:
+    """The inputs that the step may overwrite, and the bytes of those that it must copy instead."""
+    claimed, copied_bytes = [], 0
+    for i in overwritten:
+        if inputs[i].claim():
+            claimed.append(i)
+        else:
+            copied_bytes += inputs[i].storage.nbytes
+    return claimed, copied_bytes
 
 
 def _may_copy(

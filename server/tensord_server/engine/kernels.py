@@ -16,7 +16,7 @@ import numpy as np
 from tensord.ir import dtypes
 from tensord.ir.constant import Constant
 from tensord.ir.dtypes import BY_NAME, KINDS
-from tensord.ir.errors import OutOfBoundsError
+from tensord.ir.errors import Error, OutOfBoundsError, ResourceExhaustedError
 from tensord.ir.graph import Node
 from tensord.ir.indexing import Key, native_index, selected_shape
 from tensord.ir.types import Shape, TensorType
@@ -204,8 +204,13 @@ def _check_range(xp: ModuleType, x: Array, *, low: int, high: int, message: str)
     return x
 
 
-def range_error(message: str, culprit: Any) -> OutOfBoundsError:
-    return OutOfBoundsError(message.replace("{}", str(int(culprit)), 1))
+# Starts the message of a check that counts a loop's steps.
+OVERRUN = "while_loop: at its full length it would pass the server's limit of work"
+
+
+def range_error(message: str, culprit: Any) -> Error:
+    kind = ResourceExhaustedError if message.startswith(OVERRUN) else OutOfBoundsError
+    return kind(message.replace("{}", str(int(culprit)), 1))
 
 
 # Shapes and indexing

@@ -16,8 +16,9 @@ from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.graphs import MAX_DEFINED_WEIGHT, count_nodes, decode_program
 from tensord.wire.values import decode_elements
 from tensord_server.engine.budget import Charge, Memory
-from tensord_server.engine.engine import Engine, Runnable
+from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Buffer
+from tensord_server.engine.runnable import Runnable
 from tensord_server.rpc.context import Context
 from tensord_server.sessions.registry import Registry
 from tensord_server.sessions.session import Session

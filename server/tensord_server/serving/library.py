@@ -20,7 +20,8 @@ from tensord.ir.errors import (
 )
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.graphs import decode_program
-from tensord_server.engine.engine import Engine, Runnable
+from tensord_server.engine.engine import Engine
+from tensord_server.engine.runnable import Runnable
 from tensord_server.models import files
 from tensord_server.serving.files import FileModel
 from tensord_server.serving.leases import LEASE_SECONDS, Leases

@@ -6,7 +6,8 @@ from tensord.ir.ports import Port
 from tensord.ir.types import Name, TensorType, named_leaves, spell
 from tensord.remote.model import PUBLISHED
 from tensord_server.engine.demand import Demand
-from tensord_server.engine.engine import Engine, Runnable
+from tensord_server.engine.engine import Engine
+from tensord_server.engine.runnable import Runnable
 from tensord_server.serving.model import Model, ModelCall, Tensors, Vet
 from tensord_server.sessions.registry import Registry
 from tensord_server.sessions.session import Session

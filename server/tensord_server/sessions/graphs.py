@@ -11,8 +11,9 @@ from tensord.ir.dtypes import HostArray
 from tensord.ir.graph import Node, Program
 from tensord.ir.types import Name, Type
 from tensord.tracing.lowering import lower
-from tensord_server.engine.engine import Engine, Runnable
+from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Buffer
+from tensord_server.engine.runnable import Runnable
 from tensord_server.sessions.session import Session
 from tensord_server.sessions.state import Value
 

@@ -10,8 +10,9 @@ from tensord.ir.graph import Program
 from tensord.ir.types import Name, Type, check_assignable
 from tensord.tracing.scope import uninitialized
 from tensord_server.engine.demand import Demand
-from tensord_server.engine.engine import Engine, Runnable
+from tensord_server.engine.engine import Engine
 from tensord_server.engine.memory import Buffer
+from tensord_server.engine.runnable import Runnable
 from tensord_server.models.network import Network
 from tensord_server.sessions.journal import Journal
 from tensord_server.sessions.serial import SerialQueue

@@ -11,7 +11,7 @@ from tensord.ir.types import TensorType, leaves, parse_name
 from tensord.tracing.lowering import lower
 from tensord.wire import graphs
 from tensord.wire.values import decode_type, decode_value, encode_value
-from tensord_server.engine.engine import Runnable
+from tensord_server.engine.runnable import Runnable
 from tensord_server.rpc.inference import tensors
 
 
