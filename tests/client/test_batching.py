@@ -183,7 +183,7 @@ def test_sessions_with_other_weights_or_another_mode_stay_out(client, forks):
     for s in changed:
         s.update(START)
     assert batched_runs(client, lambda: together(step, sessions + changed)) <= 4
-    assert_close(changed[1]["h"], np.tanh(-W @ noise(1)))
+    assert_close(changed[1]["h"], np.tanh(-W @ noise(len(sessions) + 1)))
 
 
 @pytest.mark.slow
