@@ -48,3 +48,18 @@ def run(xp, seed):
 )
 def test_a_random_program_gives_numpys_result(s, seed):
     check(dict(enumerate(zip(run(td, seed), run(np, seed), strict=True))), normwise=True)
+
+
+def test_an_intermediate_is_overwritten_only_once_nothing_else_needs_it(s):
+    @td.function
+    def tangle(x, w):
+        product = x @ w
+        doubled, viewed = product * 2, product + 1
+        column = viewed[:, :1]
+        return -doubled * product, td.sqrt(viewed * viewed), column, doubled
+
+    x, w = np.random.default_rng(0).random((2, 80, 80))
+    product = x @ w
+    expected = -2 * product * product, product + 1, product[:, :1] + 1, 2 * product
+    for result, value in zip(tangle(x, w), expected, strict=True):
+        np.testing.assert_allclose(result.numpy(), value)

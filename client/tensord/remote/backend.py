@@ -21,7 +21,6 @@ from tensord.tracing.future import Future
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import routes, values
 from tensord.wire.errors import decode_error
-from tensord.wire.framing import Attachments
 from tensord.wire.graphs import encode_graph
 
 # Both must be unique within a client, and so within a process is enough.
@@ -103,7 +102,7 @@ class RemoteBackend:
         inputs: Sequence[HostValue],
         pins: Sequence[Pin],
     ) -> list[HostValue]:
-        attachments = Attachments()
+        attachments = self.connection.new_attachments()
         operands = [
             pb.Operand(value=values.encode_value(type_, map(attachments.add, arrays)))
             for type_, arrays in inputs
@@ -187,7 +186,7 @@ class RemoteBackend:
         message, command = self.command(call.pins)
         encoded = command.call
         encoded.program = request.definition.id
-        attachments = Attachments()
+        attachments = self.connection.new_attachments()
         for position, argument in enumerate(call.arguments):
             if isinstance(argument, np.ndarray):
                 encoded.arguments.append(attachments.inline(argument))

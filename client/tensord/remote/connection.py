@@ -35,7 +35,9 @@ from tensord.remote.shortcut import open_shortcut
 from tensord.remote.stream import Stream
 from tensord.remote.wires import Ended, Wire
 from tensord.v1 import runtime_pb2 as pb
+from tensord.wire import framing
 from tensord.wire.errors import from_status
+from tensord.wire.shortcut import INLINE_BYTES
 
 # How long calls wait for a server that cannot be reached, unless their timeout is shorter.
 RECONNECT_SECONDS = 30.0
@@ -120,6 +122,9 @@ class Connection:
     def check_open(self) -> None:
         if self._closed:
             raise FailedPreconditionError(self._closed)
+
+    def new_attachments(self) -> framing.Attachments:
+        return framing.Attachments(INLINE_BYTES if self.has_shortcut else framing.INLINE_BYTES)
 
     @property
     def is_idle(self) -> bool:

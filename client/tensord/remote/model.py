@@ -16,7 +16,6 @@ from tensord.tracing.variables import Variables
 from tensord.tracing.workspace import Workspace
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import values
-from tensord.wire.framing import Attachments
 from tensord.wire.ports import decode_port
 
 if TYPE_CHECKING:
@@ -95,7 +94,7 @@ class Model:
                     pins = workspace.pins_of(self._may_write, (e for e in exprs if e.op is READ))
 
             message, command = backend.command([*pins.values()])
-            call, attachments = command.call_model, Attachments()
+            call, attachments = command.call_model, backend.connection.new_attachments()
             call.model, call.first_handle = self.name, backend.new_handle_id() if workspace else 0
             for name, expr in zip(inputs, exprs, strict=True):
                 entry = call.inputs.add(name=name)

@@ -21,6 +21,8 @@ _OPEN = "/tensord.v1.Runtime/OpenShortcut"
 _READ_BYTES = 64 << 10
 # The system lowers this to its own limit.
 _SOCKET_BYTES = 4 << 20
+# Well below the system's limit for one call.
+_MAX_PARTS = 64
 _AT_ONCE = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -77,14 +79,20 @@ class Shortcut:
 
     def send(self, message: bytes, attachments: Sequence[HostArray], progress: Progress) -> bool:
         frame = LENGTH.pack(len(message)) + message
+        parts: list[Any] = [frame]
+        size, bulk = len(frame), sum([array.nbytes for array in attachments]) if attachments else 0
+        if 0 < bulk <= framing.CHUNK_BYTES and len(attachments) < _MAX_PARTS:
+            parts += map(framing.flat_bytes, attachments)
+            size, attachments = size + bulk, ()
+            progress.moved(bulk)
         try:
-            sent = self._socket.send(frame, _AT_ONCE)
+            sent = self._socket.sendmsg(parts, (), _AT_ONCE)
         except OSError:
             sent = 0
-        if sent == len(frame) and not attachments:
+        if sent == size and not attachments:
             return True
         # The caller must be free to read, since the server may be waiting for that.
-        rest = memoryview(frame)[sent:], attachments, progress
+        rest = memoryview(b"".join(parts))[sent:], attachments, progress
         threading.Thread(target=self._finish, args=rest, name="tensord_send", daemon=True).start()
         return False
 

@@ -40,9 +40,10 @@ class Packet(NamedTuple):
 class Attachments:
     """Decides, tensor by tensor, what a command or reply carries inside it."""
 
-    __slots__ = ("_room", "arrays")
+    __slots__ = ("_most", "_room", "arrays")
 
-    def __init__(self) -> None:
+    def __init__(self, inline_bytes: int = INLINE_BYTES) -> None:
+        self._most = inline_bytes
         self.arrays: list[HostArray] = []
         self._room = CHUNK_BYTES
 
@@ -52,7 +53,7 @@ class Attachments:
         if dtype.hasobject:
             array = np.frombuffer(to_bytes(array), np.uint8)
         size = array.nbytes
-        if size > 64 and (size > INLINE_BYTES or size > self._room):
+        if size > 64 and (size > self._most or size > self._room):
             self.arrays.append(array)
             return b""
         self._room -= size
@@ -98,13 +99,19 @@ def chunks(array: HostArray) -> Iterator[bytes]:
     return (b"".join((_header(_CHUNK_TAG, len(piece)), piece)) for piece in pieces(array))
 
 
+def flat_bytes(array: HostArray) -> HostArray:
+    """Its bytes as they travel. It is copied, whole, unless it has them already."""
+    flat = array.astype(_native(array), "C", copy=False)
+    return flat.reshape(-1).view(np.uint8)
+
+
 def pieces(array: HostArray) -> Iterator[memoryview]:
     """The bytes of an array of any layout. Each piece is valid until the next is asked for."""
     parts = np.nditer(  # type: ignore[call-overload]
         array,
         flags=["external_loop", "buffered", "zerosize_ok"],
         op_flags=[["readonly", "contig"]],
-        op_dtypes=[array.dtype if array.dtype.isnative else array.dtype.newbyteorder()],
+        op_dtypes=[_native(array)],
         order="C",
         buffersize=CHUNK_BYTES // array.itemsize,
     )
@@ -114,6 +121,10 @@ def pieces(array: HostArray) -> Iterator[memoryview]:
         if mapped is not None:
             mapped.drop(address, part.nbytes)
             address += part.nbytes
+
+
+def _native(array: HostArray) -> Any:
+    return array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
 
 
 def alone_in_message(item: bytes) -> bytes:

@@ -10,6 +10,8 @@ LENGTH = struct.Struct("<I")
 # Set in the length of the server's last message, which is an Error that says why it ends.
 LAST = 1 << 31
 TICKET_BYTES = 32
+# Here an attachment needs no message of its own, so it soon costs less than protobuf's copies.
+INLINE_BYTES = 24 << 10
 
 
 def socket_address(name: str) -> str:

@@ -125,6 +125,7 @@ class Compiled:
     def __init__(self, layout: Layout, executable: jax.stages.Compiled) -> None:
         graph, first = layout.plan.graph, len(layout.plan.graph.inputs)
         self.donated, self._read, self._order = layout.donated, layout.read, layout.order
+        self._variables = first - len(layout.plan.program.parameters)
         self._executable, self.gpu = executable, layout.gpu
         self._types = layout.plan.output_types
         early = subgraph(graph, layout.early)
@@ -158,7 +159,7 @@ class Compiled:
         donations = [
             inputs[i].for_donation() if i in claimed else inputs[i].host() for i in self.donated
         ]
-        return donations + [inputs[i].for_xla() for i in self._read]
+        return donations + [inputs[i].for_xla(i >= self._variables) for i in self._read]
 
     def _execute(self, arguments: list[Array], *calls: Sequence[Buffer]) -> list[Array]:
         try:

@@ -16,7 +16,7 @@ from tensord_server.engine.budget import Memory
 from tensord_server.engine.evaluator import CONTEXT, Evaluator
 from tensord_server.engine.kernels import Array, Kernel, kernel_for, scatter_in_place
 from tensord_server.engine.memory import Buffer
-from tensord_server.engine.overwriting import find_exposed
+from tensord_server.engine.overwriting import find_exposed, find_recycled
 from tensord_server.engine.plan import Plan
 
 # An array, a place in it, and what was there before the step.
@@ -31,14 +31,21 @@ def ignore_float_errors() -> None:
 def numpy_evaluator(graph: Graph, in_place: Collection[int] = ()) -> Evaluator:
     """The scatters `in_place` overwrite their operands, and note in the context what was there."""
     exposed = find_exposed(graph, in_place)
+    recycled = find_recycled(graph, lambda node: type(kernel_for(node, np)) is np.ufunc)
 
     def bind(value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
         if value in in_place:
             return _patching(**dict(node.attributes)), (CONTEXT, *node.inputs)
+        if value in recycled:
+            return functools.partial(_into, kernel_for(node, np)), (recycled[value], *node.inputs)
         kernel = _nested_kernel(node) if graph.bodies and node.bodies else _numpy_kernel(node)
         return _never_a_view(kernel) if value in exposed else kernel, node.inputs
 
     return Evaluator(graph, bind)
+
+
+def _into(ufunc: Kernel, out: HostArray, *operands: Array) -> Array:
+    return ufunc(*operands, out=out)
 
 
 def _nested_kernel(node: Node) -> Kernel:

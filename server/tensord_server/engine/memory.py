@@ -20,6 +20,8 @@ from tensord_server.engine.budget import Memory
 
 # Up to this size, copying an array between NumPy and XLA is cheaper than moving it for good.
 _TINY_BYTES = 16 << 10
+# The same for a call's argument, which is seldom used again.
+_PASSING_BYTES = 1 << 20
 # What the objects around an array take, and those of each further variable or handle that holds it.
 _STORAGE_BYTES, _SHARE_BYTES = 448, 192
 
@@ -125,10 +127,11 @@ class Buffer:
         copy = self.storage.array = self.host().copy()
         return copy
 
-    def for_xla(self) -> Any:
+    def for_xla(self, is_parameter: bool = False) -> Any:
         """The array, as an argument that an executable on the CPU only reads."""
         array = self.storage.array
-        if type(array) is np.ndarray and self.storage.nbytes > _TINY_BYTES:
+        worth_moving = _PASSING_BYTES if is_parameter else _TINY_BYTES
+        if type(array) is np.ndarray and self.storage.nbytes > worth_moving:
             # This aliases an aligned array, and copies any other once rather than at each call.
             array = self.storage.array = jax.device_put(array)
         return self._surviving(array)

@@ -1,11 +1,13 @@
-"""Which scatters may write into their operand, rather than into a copy."""
+"""Which ops may write into their operand, rather than into a copy."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from tensord.ir.graph import Graph
+from tensord.ir.graph import Graph, Node
 
 _VIEWS = ("broadcast_to", "gather", "permute_dims", "reshape")
+# A smaller result comes from NumPy's own cache, and costs no more when it is new.
+_RECYCLED_BYTES = 16 << 10
 
 
 def last_uses(graph: Graph) -> dict[int, float]:
@@ -32,6 +34,25 @@ def find_in_place(graph: Graph, patches: dict[int, list[int]]) -> tuple[set[int]
     inputs = [i for i, chain in patches.items() if ends.issuperset(chain)]
     in_place = {value for value in ends if scatters[value][0] in scatters}
     return in_place | {patches[i][0] for i in inputs}, inputs
+
+
+def find_recycled(graph: Graph, is_ufunc: Callable[[Node], bool]) -> dict[int, int]:
+    """The elementwise values that can take the place of an intermediate, and which that is."""
+    if max(graph.sizes, default=0) < _RECYCLED_BYTES:
+        return {}
+    last, recycled = last_uses(graph), {}
+    # The values whose memory is their own, and of which there is no view.
+    private: set[int] = set()
+    for value, node in enumerate(graph.nodes, len(graph.inputs)):
+        is_elementwise = graph.sizes[value] >= _RECYCLED_BYTES and is_ufunc(node)
+        if not is_elementwise and node.op != "matmul":
+            private.difference_update(node.inputs)
+            continue
+        for i in node.inputs if is_elementwise else ():
+            if i in private and last[i] == value and graph.types[i] == graph.types[value]:
+                recycled[value] = i
+        private.add(value)
+    return recycled
 
 
 def find_exposed(graph: Graph, in_place: Collection[int]) -> set[int]:
