@@ -125,6 +125,7 @@ class CompileCache:
         entry = self.lookup(signature, tenant)
         entry.miss, entry.batch = "calls were waiting together", batch
         entry.trial = Trial("unbatched", "batched")
+        entry.trial.is_running = True
         self.compile(entry, plan, Counter(), background=True)
         return entry
 

@@ -81,7 +81,9 @@ class BatchLayout(Layout):
                 self._apart.add(value)
                 unstacked.add(value)
         self._common = common
-        self.nodes += (batch.size - 1) * len(self._apart)
+        # Stacking an input and splitting an output also take a node for each call.
+        ends = len(self.donated) + len(self.read) + len(graph.outputs)
+        self.nodes += (batch.size - 1) * (len(self._apart) + ends)
         in_variables = {value for i in plan.patched_in_place for value in plan.patches[i]}
         own_bytes = costs.peak_bytes(graph, common | in_variables)
         self.peak_bytes += (batch.size - 1) * own_bytes
