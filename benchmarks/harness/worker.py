@@ -42,6 +42,8 @@ class Worker:
         prefix = network.PRIVATE if network.can_be_private() else ()
         command = [*prefix, python_for(contender), "-m", "benchmarks.harness.agent", contender]
         variables = {name: value for name, value in os.environ.items() if name not in UNSET}
+        inherited = [] if peer_of(contender) else [os.environ.get("PYTHONPATH", "")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), *inherited]))
         if not contender.endswith("_gpu"):
             variables["CUDA_VISIBLE_DEVICES"] = ""  # Or only some contenders would use it.
         self._contender = contender
@@ -50,7 +52,7 @@ class Worker:
         self._process = psutil.Popen(
             command,
             cwd=ROOT,
-            env=variables | {"PYTHONPATH": str(ROOT)},
+            env=variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

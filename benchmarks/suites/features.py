@@ -1,6 +1,7 @@
 """Every feature through every interface that offers it, small and large."""
 
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -26,8 +27,7 @@ INTERFACES = {
     "cli": "Command line",
 }
 SPAN = {"seconds": 0, "calls": 1000, "limit": 0.8}
-CLI_SPAN = {"seconds": 0, "calls": 3, "limit": 3}
-ONCE = {"seconds": 0, "calls": 1, "limit": 0}
+CLI_SPAN = {"seconds": 0, "calls": 2, "limit": 3}
 NEGATE = """
     <ir_version: 9, opset_import: ["": 20]>
     negate (float[n] x) => (float[n] output) { output = Neg(x) }
@@ -43,11 +43,14 @@ def measure(
     name = uuid.uuid4().hex if feature.is_durable else None
     with interfaces.opened(client, x, name) as opened:
         call = partial(getattr(feature, interface), opened)
-        output = call()
+        start, output = time.perf_counter(), call()
+        first = time.perf_counter() - start
         seen = feature.seen_by(opened) if feature.seen_by else output
         np.testing.assert_array_equal(seen, feature.expected(opened))
-        if quick or interface == "cli":
-            return Latency.of(durations(call, **(ONCE if quick else CLI_SPAN)))
+        if quick:
+            return Latency.of([first])
+        if interface == "cli":  # Each call starts a process, so the first is like any other.
+            return Latency.of([first, *durations(call, **CLI_SPAN)])
         settle(client, call)
         return Latency.of(durations(call, **SPAN))
 
