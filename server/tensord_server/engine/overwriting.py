@@ -44,7 +44,9 @@ def find_recycled(graph: Graph, is_ufunc: Callable[[Node], bool]) -> dict[int, i
     # The values whose memory is their own, and of which there is no view.
     private: set[int] = set()
     for value, node in enumerate(graph.nodes, len(graph.inputs)):
-        is_elementwise = graph.sizes[value] >= _RECYCLED_BYTES and is_ufunc(node)
+        is_elementwise = (
+            graph.sizes[value] >= _RECYCLED_BYTES and not node.bodies and is_ufunc(node)
+        )
         if not is_elementwise and node.op != "matmul":
             private.difference_update(node.inputs)
             continue
