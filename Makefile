@@ -13,8 +13,8 @@ SILERO_VAD := silero-vad==6.3
 TOOLS := $(CURDIR)/build/tools
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: serve test test-slow test-replicas test-grpcurl test-image test-install test-node bench
-.PHONY: lint lint-protos check-protos format protos lock tools
+.PHONY: serve test test-slow test-replicas test-deploy test-grpcurl test-image test-install test-node
+.PHONY: fuzz soak bench lint lint-protos check-protos format protos lock tools
 
 serve: $(READY)
 	$(BIN)/tensord serve $(ARGS)
@@ -30,8 +30,11 @@ test-replicas: $(READY)
 	$(BIN)/pytest -m replicas $(ARGS)
 
 # These need more than Python: tests/delivery/conftest.py says what.
-test-grpcurl test-image test-install test-node: test-%: $(READY)
+test-deploy test-grpcurl test-image test-install test-node: test-%: $(READY)
 	$(BIN)/pytest tests/delivery -m $* $(ARGS)
+
+fuzz soak: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m abuse.$@ $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -63,7 +66,7 @@ lock: $(UV)
 		--no-emit-package onnxruntime -c requirements/dev.txt -o requirements/cuda.txt
 
 tools:
-	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge buf grpcurl
+	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge buf docker-compose grpcurl kubernetes-client
 
 $(UV):
 	$(PYTHON) -m venv .venv

@@ -48,6 +48,8 @@ def free_ports(count: int) -> list[int]:
 class Postgres:
     """A database server with default settings, in a temporary folder."""
 
+    host = _DATABASE_HOST
+
     def __enter__(self) -> Self:
         assert not (missing := missing_programs()), f"{missing} must be installed"
         self._folder = Path(tempfile.mkdtemp())
@@ -61,6 +63,7 @@ class Postgres:
             [program("initdb"), *options.split()], check=True, capture_output=True, **self._as_user
         )
         (self.port,), self._names = free_ports(1), itertools.count()
+        self.address = f"{self.host}:{self.port}"
         self.start()
         return self
 
@@ -69,7 +72,7 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def start(self) -> None:
-        command = [program("postgres"), "-D", "data", "-k", "", "-h", _DATABASE_HOST]
+        command = [program("postgres"), "-D", "data", "-k", "", "-h", self.host]
         with (self._folder / "log").open("a") as log:
             self.process = subprocess.Popen(
                 [*command, "-p", str(self.port)], stdout=log, stderr=log, **self._as_user
@@ -104,7 +107,7 @@ class Postgres:
                     process.resume()
 
     def url(self, database: str) -> str:
-        return f"postgresql://tensord:{PASSWORD}@{_DATABASE_HOST}:{self.port}/{database}"
+        return f"postgresql://tensord:{PASSWORD}@{self.address}/{database}"
 
     def new_database(self) -> str:
         """The URL of an empty one."""

@@ -24,6 +24,15 @@ def client(request):
         yield shared
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    """For tests marked `replicas`."""
+    from cluster import Postgres
+
+    with Postgres() as running:
+        yield running
+
+
 @pytest.fixture(params=["never", "strict"])
 def s(client, request):
     """A current session on each tier in turn."""

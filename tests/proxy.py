@@ -8,8 +8,8 @@ import threading
 class Proxy:
     """Forwards connections to a port until told to drop their replies or to cut them."""
 
-    def __init__(self, port):
-        self._port = port
+    def __init__(self, port, host="127.0.0.1"):
+        self._target = host, port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets = []
@@ -33,7 +33,7 @@ class Proxy:
             while True:
                 client, _ = self._listener.accept()
                 try:
-                    server = socket.create_connection(("127.0.0.1", self._port))
+                    server = socket.create_connection(self._target)
                 except OSError:
                     client.close()
                     continue

@@ -1,115 +1,35 @@
 """Steps apply exactly once, whole and in one order, whatever befalls the server or the network."""
 
 import random
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensord as td
+from bank import Bank
 from proxy import Proxy
 from servers import Server, port_of, wait_until
-
-ACCOUNTS, CLIENTS, OPENING = 6, 4, 1000
-# The three variables' sizes take the three ways into the store: inline, whole, and by patches.
-MIRROR, ROWS = 1024, 4096
-
-
-def opening_state():
-    return {
-        "clock": np.int64(0),
-        **{account: np.int64(OPENING) for account in range(ACCOUNTS)},
-        "mirror": np.zeros(MIRROR, np.int64),
-        "ledger": np.zeros((ROWS, 8), np.int64),
-    }
-
-
-@td.function(static=["source", "target"])
-def transfer(s, source, target, amount, row):
-    s[source] -= amount
-    s[target] += amount
-    s["clock"] += 1
-    s["mirror"] += amount
-    s["ledger"] = s["ledger"].at[row].add(amount)
-    return s["clock"], td.stack([s[account] for account in range(ACCOUNTS)])
-
-
-@td.function
-def audit(s):
-    total = td.add_n([s[account] for account in range(ACCOUNTS)])
-    return s["clock"], total, td.sum(s["ledger"][:, 0]) - s["mirror"][-1]
-
-
-def trade(address, seed, stop, history):
-    rng = random.Random(seed)
-    with td.connect(address) as client:
-        s = client.session("bank", compile=("auto", "never")[seed % 2])
-        latest = 0
-        while not stop.is_set():
-            moves = [
-                (*rng.sample(range(ACCOUNTS), 2), rng.randrange(1, 100), rng.randrange(ROWS))
-                for _ in range(rng.choice([1, 1, 8]))
-            ]
-            if len(moves) == 1:
-                results = [transfer(s, *moves[0])]
-            else:
-                results = [f.result() for f in [transfer.submit(s, *move) for move in moves]]
-            for move, (clock, balances) in zip(moves, results, strict=True):
-                assert int(clock) > latest
-                latest = int(clock)
-                history.append((latest, move, balances.numpy()))
-            clock, total, difference = map(int, audit(s))
-            assert (total, difference) == (ACCOUNTS * OPENING, 0)
-            assert clock >= latest
 
 
 @pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.slow)])
 def test_concurrent_transfers_survive_kills_cuts_and_lost_replies(tmp_path, kills):
-    rng, stop, history = random.Random(kills), threading.Event(), []
+    rng = random.Random(kills)
     with Server(tmp_path) as server, Proxy(port_of(server.address)) as proxy:
-        with server.connect() as client:
-            client.session("bank").update(opening_state())
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            traders = [pool.submit(trade, proxy.address, i, stop, history) for i in range(CLIENTS)]
-
-            def let_them_trade():
-                goal = len(history) + rng.randrange(20, 60)
-                wait_until(lambda: len(history) >= goal or any(t.done() for t in traders))
-                for trader in traders:
-                    assert not trader.done(), trader.exception()
-
-            try:
-                wait_until(lambda: len(history) > 100 or any(t.done() for t in traders))
-                for _ in range(kills):
-                    for fault in (proxy.cut, server.restart):
-                        let_them_trade()
-                        if rng.random() < 0.6:
-                            proxy.drop_replies()
-                        time.sleep(rng.random() * 0.02)
-                        fault()
-                let_them_trade()
-            finally:
-                stop.set()
-            for trader in traders:
-                trader.result()
+        with Bank("bank", [proxy.address] * 4) as bank:
+            bank.let_trade(8)
+            for _ in range(kills):
+                for fault in (proxy.cut, server.restart):
+                    bank.let_trade(rng.randrange(2, 5))
+                    if rng.random() < 0.6:
+                        proxy.drop_replies()
+                    time.sleep(rng.random() * 0.02)
+                    fault()
+            bank.let_trade(3)
         server.restart()
         with server.connect() as client:
-            final = {name: t.numpy() for name, t in client.session("bank").items()}
-
+            bank.check(client)
     assert proxy.dropped_bytes
-    history.sort(key=lambda step: step[0])
-    assert [clock for clock, _, _ in history] == list(range(1, len(history) + 1))
-    model = opening_state()
-    for _, (source, target, amount, row), balances in history:
-        model[source] -= amount
-        model[target] += amount
-        model["clock"] += 1
-        model["mirror"] += amount
-        model["ledger"][row] += amount
-        assert balances.tolist() == [model[account] for account in range(ACCOUNTS)]
-    np.testing.assert_equal(final, model)
 
 
 @td.function

@@ -1,4 +1,4 @@
-"""Named sessions on disk."""
+"""Named sessions in the store, which is SQLite and then PostgreSQL."""
 
 import hashlib
 import resource
@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import tensord as td
+from cluster import query
 from servers import Server, refusal, wait_until
 
 MIB = 1 << 20
@@ -24,6 +25,10 @@ def noise(mebibytes, seed=0):
 
 
 def on_disk(server):
+    """PostgreSQL frees space by its own vacuum, so there it is what the rows hold."""
+    if server.options["store"]:
+        wait_until(lambda: not sql(server, "SELECT * FROM loose"))
+        return sql(server, "SELECT coalesce(sum(length(data)), 0) FROM chunks")[0][0]
     return sum(path.stat().st_size for path in server.options["data"].glob("store.db*"))
 
 
@@ -32,13 +37,20 @@ def contents(session):
 
 
 def sql(server, statement, *parameters):
+    if server.options["store"]:
+        return query(server.options["store"], statement.replace("?", "%s"), *parameters)
     with closing(sqlite3.connect(server.options["data"] / "store.db")) as database, database:
         return database.execute(statement, parameters).fetchall()
 
 
-@pytest.fixture(scope="module")
-def shared_server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("data"), max_memory="128MiB") as running:
+@pytest.fixture(
+    scope="module", params=["sqlite", pytest.param("postgres", marks=pytest.mark.replicas)]
+)
+def shared_server(tmp_path_factory, request):
+    store = (
+        None if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
+    )
+    with Server(tmp_path_factory.mktemp("data"), store=store, max_memory="128MiB") as running:
         yield running
 
 
@@ -228,8 +240,10 @@ def test_damage_stays_with_its_variable_or_its_session(server, client):
         s.update(big=noise(3, seed), small=seed)
     server.kill()
     held = "SELECT content FROM holds WHERE session = ?"
-    flip = "UPDATE chunks SET data = cast(x'01' || substr(data, 2) AS BLOB)"
-    sql(server, f"{flip} WHERE start > 0 AND content IN ({held})", sessions["flipped"].id)
+    later = f"start = {MIB} AND content IN ({held})"
+    ((data,),) = sql(server, f"SELECT data FROM chunks WHERE {later}", sessions["flipped"].id)
+    flipped = bytes([data[0] ^ 1]) + data[1:]
+    sql(server, f"UPDATE chunks SET data = ? WHERE {later}", flipped, sessions["flipped"].id)
     sql(server, f"DELETE FROM chunks WHERE start > 0 AND content IN ({held})", sessions["cut"].id)
     sql(
         server,
@@ -254,6 +268,7 @@ def test_damage_stays_with_its_variable_or_its_session(server, client):
     assert sql(server, "SELECT sum(size) FROM contents") == [(3 * MIB,)]
 
 
+@pytest.mark.parametrize("shared_server", ["sqlite"], indirect=True)
 def test_a_full_disk_fails_the_step_and_leaves_the_last_state(server, client):
     @td.function
     def grow(s, v):
@@ -306,6 +321,8 @@ def test_waiting_steps_share_a_commit(client):
     assert 0 < client.stats().commits - before < 500
 
 
+# Replicas allow for a client's move, which tests/replicas covers.
+@pytest.mark.parametrize("shared_server", ["sqlite"], indirect=True)
 def test_only_a_session_with_a_ttl_expires_and_not_while_its_client_lives(server, client):
     with server.connect() as gone:
         gone.session("forever")["n"] = 1

@@ -357,6 +357,7 @@ class Connection:
         if self._pending or self._sequence != sequence:
             self._active = self._sequence, time.monotonic()
         elif sequence and time.monotonic() > since + ping_seconds:
+            self._active = sequence, time.monotonic()
             self.defer(self._ping)
 
     def _ping(self, session: str = "") -> None:

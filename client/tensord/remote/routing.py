@@ -160,6 +160,11 @@ class _Route(Connection):
         with self._pumping:
             self._read_while_needed()
 
+    def _ping(self, session: str = "") -> None:
+        super()._ping(session)
+        # In a burst, each ping would need a thread of its own to read its reply.
+        time.sleep(0.5 / _PINGS_A_SECOND)
+
     def let_go(self) -> None:
         with self._router.lock:
             self.holders -= 1

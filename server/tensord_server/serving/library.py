@@ -119,10 +119,8 @@ class Library:
     async def load_all(self) -> None:
         """A model that fails is logged and listed with its cause, and the others serve."""
         for name in self._sources():
-            try:
+            with contextlib.suppress(Error):
                 await self.load(name)
-            except Error as error:
-                _log.error("%r", error.message)
         for key, stored in self._store.reader.functions().items():
             self._functions[key] = self._stored_entry(*key, *stored)
 
@@ -137,6 +135,7 @@ class Library:
                     raise InvalidArgumentError(f"{both} both provide it")
                 loaded = await asyncio.to_thread(self._read, sources[0])
             except Exception as error:
+                _log.error("the model %r failed to load: %r", name, str(error))
                 entry.error = _without_folders(str(error), sources)
                 raise FailedPreconditionError(
                     f"model {name!r} failed to load: {entry.error}"
@@ -241,4 +240,6 @@ def _without_folders(message: str, sources: list[str]) -> str:
         for folder in (Path(source).resolve().parent, Path(source).parent):
             if len(str(folder)) > 1:
                 message = message.replace(f"{folder}/", "")
-    return message
+    # The cause of a failed download can name the hub's cache, or a proxy with its password.
+    message = re.sub(r"(cannot download \S+): .*", r"\1", message, flags=re.DOTALL)
+    return re.sub(r"(?<![\w:/.])/(?:[^\s/]+/)+", "", message)

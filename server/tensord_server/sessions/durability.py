@@ -48,11 +48,11 @@ class Durability:
     async def verify(self, session: Session) -> None:
         """Unloads it if another replica has changed it, or if the store cannot say."""
         if self.store.is_shared and (journal := session.journal) is not None:
-            self._check(session, journal)
+            self._check(session, journal, is_precaution=True)
             await self.settle(session)
 
-    def _check(self, session: Session, journal: Journal) -> Outcome:
-        check = Commit(journal.log, journal.version)
+    def _check(self, session: Session, journal: Journal, *, is_precaution: bool = False) -> Outcome:
+        check = Commit(journal.log, journal.version, is_precaution=is_precaution)
         if session.ttl is not None and time.monotonic() > journal.renewed_at + _RENEWAL_SECONDS:
             check.renews, journal.renewed_at = True, time.monotonic()
         journal.outcome = self.store.commit(check)

@@ -69,6 +69,8 @@ class ReplicaRegistry(Registry):
         if session.is_resident:
             return await super().wake(session)
         self._check_not_frozen()
+        await self.durability.settle(session)
+        await self._store.wait_for_turn(session.id)
         damage = None
         try:
             await super().wake(session)

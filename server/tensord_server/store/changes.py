@@ -100,6 +100,8 @@ class Commit:
     deletes_session: bool = False
     # It starts the session's ttl anew, as any record does.
     renews: bool = False
+    # It asks ahead of any work, so nothing is lost if the session has changed.
+    is_precaution: bool = False
     has_landed: bool = False
 
     @property

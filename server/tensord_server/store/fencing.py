@@ -17,6 +17,7 @@ WITH claims AS (
     UPDATE heads SET version = claims.version, used = now(),
         writer = CASE WHEN claims.version = base THEN heads.writer ELSE claims.writer END
     FROM claims WHERE writes AND heads.session = claims.session AND heads.version = base
+        AND (turn_ends < now() OR turn_of = %b::int8)
     RETURNING heads.session
 ), added AS (
     INSERT INTO records SELECT * FROM unnest(
@@ -34,7 +35,9 @@ def last_version(commits: Sequence[Commit]) -> int:
     return last.record.version if last.record else last.base
 
 
-def swap_arguments(groups: Sequence[Sequence[Commit]], *, add_records: bool) -> list[list[Any]]:
+def swap_arguments(
+    groups: Sequence[Sequence[Commit]], replica: int, *, add_records: bool
+) -> list[Any]:
     """Each group has one log's commits."""
     claims, rows = [], []
     for commits in groups:
@@ -43,7 +46,7 @@ def swap_arguments(groups: Sequence[Sequence[Commit]], *, add_records: bool) -> 
         claims.append((log.session, base, version, log.writer, writes))
         if add_records:
             rows += [record_row(log.session, commit.record) for commit in commits if commit.record]
-    return [*_columns(claims, 5), *_columns(rows, 7)]
+    return [*_columns(claims, 5), replica, *_columns(rows, 7)]
 
 
 def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:

@@ -141,6 +141,9 @@ heads = Table(
     Column("writer", BigInteger, nullable=False),
     # By the database's clock, the only one that all replicas share.
     Column("used", DateTime(timezone=True), nullable=False, server_default=func.now()),
+    # Until then only this replica may write. It is for fairness, and nothing's safety rests on it.
+    Column("turn_of", BigInteger, nullable=False, server_default="0"),
+    Column("turn_ends", DateTime(timezone=True), nullable=False, server_default="-infinity"),
 )
 
 # Contents that have chunks, but no row in `contents`.

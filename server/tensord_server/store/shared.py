@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import itertools
+import random
 import time
 from collections.abc import AsyncIterator, Sequence
 
+import cachetools
 import psycopg
 import sqlalchemy as sa
 
@@ -18,6 +20,7 @@ from tensord_server.store.store import READ_THREADS, Batch, Store, by_log
 
 _TRIES = 5
 _SWEEP_SECONDS = 1.0
+_FIRST_TURN_SECONDS, _LONGEST_TURN_SECONDS = 0.1, 8.0
 # The transaction was rolled back, and may well succeed next time.
 _CONTENTION = psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected
 
@@ -42,6 +45,8 @@ class SharedStore(Store):
         # Small commits go from the event loop, which spares them the hop to the writer's thread.
         self._quick: psycopg.AsyncCursor[tuple[str]] | None = None
         self._snapshots = asyncio.Semaphore(READ_THREADS)
+        # By session: how many times in a row this replica's work on it has been in vain.
+        self._losses: cachetools.LRUCache[str, int] = cachetools.LRUCache(4096)
         self._sweeping = self._loop.create_task(self._sweep())
 
     @contextlib.asynccontextmanager
@@ -62,6 +67,16 @@ class SharedStore(Store):
                 if connection is not None:
                     with contextlib.suppress(sa.exc.DBAPIError):
                         await self.read(connection.close)
+
+    async def wait_for_turn(self, session: str) -> None:
+        """Call it before a load. A replica that is busy with a session would else win every time.
+
+        Behind a proxy, the other's first loss makes its clients reconnect, and so come here too.
+        """
+        if (losses := self._losses.get(session, 0)) > 1:
+            seconds = min(_FIRST_TURN_SECONDS * 2 ** min(losses - 2, 16), _LONGEST_TURN_SECONDS)
+            while wait := await self._write_alone(self._writer.take_turn, session, seconds):
+                await asyncio.sleep(wait + random.uniform(0, 0.01))
 
     async def renew(self, sessions: Sequence[str]) -> None:
         await self._write_alone(self._writer.renew, sessions)
@@ -108,9 +123,13 @@ class SharedStore(Store):
                 return await self._give_up(groups, error, is_in_doubt)
             landed = []
             for commits in groups:
-                if commits[0].log.session in won:
+                session, is_work = commits[0].log.session, not commits[0].is_precaution
+                if session in won:
                     landed += commits
+                    if is_work and session in self._losses:
+                        del self._losses[session]
                 else:
+                    self._losses[session] = self._losses.get(session, 0) + is_work
                     self._fail(commits[0].log, DoubtError() if is_in_doubt else ConflictError())
             return self._land(landed, time.perf_counter() - start)
         return None
@@ -133,7 +152,7 @@ class SharedStore(Store):
             return await self._call(self._writer.commit_current, groups)
         if self._quick is None or self._quick.connection.closed:
             self._quick = (await self._database.connect_async()).cursor(binary=True)
-        arguments = fencing.swap_arguments(groups, add_records=True)
+        arguments = fencing.swap_arguments(groups, self._writer.replica, add_records=True)
         await self._quick.execute(fencing.SWAP, arguments, prepare=True)
         return {session for (session,) in await self._quick.fetchall()}
 

@@ -1,6 +1,7 @@
 """Writes to a store that other replicas write to at the same time."""
 
 import contextlib
+import secrets
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
@@ -22,6 +23,10 @@ _NOW = sa.func.now()
 
 
 class SharedWriter(Writer):
+    def __init__(self, engine: sa.Engine) -> None:
+        super().__init__(engine)
+        self.replica = secrets.randbits(63)
+
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
         """On a connection from the pool, which replaces those that have broken."""
@@ -36,7 +41,7 @@ class SharedWriter(Writer):
         """Writes the commits of each log that is up to date, and returns those sessions."""
         with self._transaction():
             old = [commits for commits in groups if commits[0].base]
-            arguments = tuple(fencing.swap_arguments(old, add_records=False))
+            arguments = tuple(fencing.swap_arguments(old, self.replica, add_records=False))
             won = set(self._cursor.execute(fencing.SWAP, arguments).fetchall()) if old else set()
             sessions = {session for (session,) in won}
             sessions |= {c[0].log.session for c in groups if not c[0].base and self._claim(c)}
@@ -62,6 +67,16 @@ class SharedWriter(Writer):
         if commits[0].deletes_session:
             return head is None
         return head is not None and tuple(head) == (fencing.last_version(commits), log.writer)
+
+    def take_turn(self, session: str, seconds: float) -> float:
+        """Keeps other replicas from writing for a while. Or returns how long another still does."""
+        left = sa.extract("epoch", sa.func.greatest(heads.c.turn_ends, _NOW) - _NOW)
+        others = sa.select(left).where(heads.c.session == session, heads.c.turn_of != self.replica)
+        ours = heads.update().values(turn_of=self.replica, turn_ends=_NOW + timedelta(0, seconds))
+        with self._transaction():
+            if not (wait := self._execute(others.with_for_update()).scalar()):
+                self._execute(ours.filter_by(session=session))
+        return float(wait or 0)
 
     def evict_stalled(self) -> None:
         with self._transaction():
