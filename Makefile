@@ -66,7 +66,8 @@ lock: $(UV)
 		--no-emit-package onnxruntime -c requirements/dev.txt -o requirements/cuda.txt
 
 tools:
-	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge buf docker-compose grpcurl kubernetes-client
+	micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge \
+		buf docker-compose grpcurl kubernetes-client
 
 $(UV):
 	$(PYTHON) -m venv .venv

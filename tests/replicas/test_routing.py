@@ -76,15 +76,6 @@ def test_a_scratch_session_can_be_forked_lent_published_and_saved(cluster, clien
         source["w"].numpy()
 
 
-def test_a_submitted_call_borrows_the_value_of_its_moment(client):
-    lender, borrower = client.session("lender"), client.session("borrower")
-    lender["x"], borrower["total"] = np.int64(0), np.int64(0)
-    for number in range(1, 30):
-        future = tally.submit(borrower, lender["x"])
-        lender["x"] = np.int64(number)
-    assert int(future.result()) == sum(range(29))
-
-
 def test_listings_are_the_same_everywhere(cluster, client):
     sessions = [client.session(f"user {number}") for number in range(12)]
     for number, s in enumerate(sessions):

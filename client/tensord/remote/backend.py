@@ -60,12 +60,9 @@ class RemoteBackend:
     def submit(self, call: Call, finish: Callable[[list[HostArray]], Any]) -> Future[Any]:
         request = Request(self.traffic, definition_of(call.program))
         message, _, attachments = self._encode(call, request)
-        future = self.send_later(
+        return self.send_later(
             request, message, attachments, lambda reply, sent: finish(_results(call, reply, sent))
         )
-        if request.borrows_from_afar:
-            self.connection.drain(self.session)
-        return future
 
     def send_later(
         self,
@@ -196,7 +193,6 @@ class RemoteBackend:
             reference = encoded.references.add(parameter=position)
             if source is not self:
                 reference.session = source.session
-                request.borrows_from_afar |= source.connection is not self.connection
             if isinstance(argument, Handle):
                 reference.handle = argument.id
             else:

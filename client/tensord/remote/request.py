@@ -70,8 +70,6 @@ class Request:
     attachments: Sequence[HostArray] = ()
     error: Error | None = None
     is_done = False
-    # It reads a variable of a session on another connection, whose commands it has no order with.
-    borrows_from_afar = False
     # What a blocking caller waits on, if another thread is reading the replies.
     latch: "threading.Lock | None" = None
 
