@@ -53,15 +53,15 @@ class Postgres:
     def __enter__(self) -> Self:
         assert not (missing := missing_programs()), f"{missing} must be installed"
         self._folder = Path(tempfile.mkdtemp())
-        # PostgreSQL refuses to run as root.
-        self._as_user = {"cwd": self._folder, "user": "postgres" if os.geteuid() == 0 else None}
-        if self._as_user["user"]:
+        # PostgreSQL refuses to run as root. Popen's `user` would fork, which gRPC's threads forbid.
+        self._as_user = []
+        if os.geteuid() == 0:
+            self._as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
             shutil.chown(self._folder, "postgres")
         (self._folder / "password").write_text(PASSWORD)
         options = "--username=tensord --pwfile=password --auth=scram-sha-256 --no-sync -D data"
-        subprocess.run(
-            [program("initdb"), *options.split()], check=True, capture_output=True, **self._as_user
-        )
+        command = [*self._as_user, program("initdb"), *options.split()]
+        subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
         (self.port,), self._names = free_ports(1), itertools.count()
         self.address = f"{self.host}:{self.port}"
         self.start()
@@ -72,10 +72,10 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def start(self) -> None:
-        command = [program("postgres"), "-D", "data", "-k", "", "-h", self.host]
+        command = [*self._as_user, program("postgres"), "-D", "data", "-k", "", "-h", self.host]
         with (self._folder / "log").open("a") as log:
             self.process = subprocess.Popen(
-                [*command, "-p", str(self.port)], stdout=log, stderr=log, **self._as_user
+                [*command, "-p", str(self.port)], stdout=log, stderr=log, cwd=self._folder
             )
 
         def answers() -> bool:
