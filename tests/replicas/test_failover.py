@@ -142,6 +142,25 @@ def test_a_step_that_a_paused_replica_wakes_up_with_does_not_apply_again(cluster
     assert int(count(s)) == 7
 
 
+def test_a_deletion_that_a_paused_replica_wakes_up_with_spares_the_names_next_session(
+    cluster, client
+):
+    (s,) = counters(client, ["counter"])
+    home = cluster.home_of(s)
+    # So that it knows no session of that name, and must look it up when it wakes.
+    with home.connect() as direct:
+        direct.delete_session("counter")
+    other = next(replica for replica in cluster.replicas if replica is not home)
+    with other.connect() as direct:
+        counters(direct, ["counter"])
+    with paused(home):
+        client.delete_session("counter")
+        (again,) = counters(client, ["counter"])
+    with home.connect() as direct:
+        assert direct.session("counter", create=False).id == again.id
+    assert int(count(again)) == 1
+
+
 def test_a_session_that_is_busy_on_its_old_replica_serves_a_client_on_its_new_one(cluster, client):
     (s,) = counters(client, ["counter"])
     home, stop = cluster.home_of(s), threading.Event()

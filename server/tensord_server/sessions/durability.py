@@ -141,7 +141,10 @@ class Durability:
                 and session.queue.is_idle
                 and _unlanded(session) is None
             ):
-                self.unload(session)
+                if session.is_resident:
+                    self.unload(session)
+                else:  # Its failed commands may have yet to be taken back.
+                    session.queue.submit(self.settle(session))
 
 
 def _unlanded(session: Session) -> Outcome | None:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # It needs an extra.
 _TICK_SECONDS = 1.0
 # A session outlives its ttl by this much, in which its client can find another replica.
 _GRACE_SECONDS = 10.0
+# A pause this long may have made the proxy give up on the replica.
+_PAUSE_SECONDS = 3.0
 _TICKS_AN_EXPIRY, _TICKS_A_PURGE = 3, 60
 
 
@@ -37,8 +39,10 @@ class ReplicaRegistry(Registry):
         self._renewed: dict[Session, float] = {}
         super().__init__(max_sessions, max_tenant_sessions, durability)
         self.replica = secrets.token_hex(8)
-        self._ticked_at = time.monotonic()
-        self._thawed_at = 0.0
+        self._seen_at = time.monotonic()
+        # When its last pause ended, and how long that was.
+        self._pause = 0.0, 0.0
+        self._beat()
         self._ticking = asyncio.create_task(self._tick())
 
     def _stored_at_start(self) -> list[Description]:
@@ -49,6 +53,9 @@ class ReplicaRegistry(Registry):
 
     async def fetch(self, tenant: str, reference: str) -> None:
         if self.is_missing(tenant, reference):
+            if self._recent_pause():
+                # A name may mean a newer session by now. Let abandoned calls be cancelled first.
+                await asyncio.sleep(_TICK_SECONDS)
             found = await self._store.read(self._store.reader.session, tenant, reference)
             if found is None:
                 return
@@ -68,7 +75,9 @@ class ReplicaRegistry(Registry):
             raise ConflictError  # Its name may stand for another session by now.
         if session.is_resident:
             return await super().wake(session)
-        self._check_not_frozen()
+        if self._recent_pause() > ABSENCE_SECONDS / 2:
+            # The commands that it wakes with may have applied elsewhere, and been forgotten.
+            raise UnavailableError("the replica has only just woken from a long pause")
         await self.durability.settle(session)
         await self._store.wait_for_turn(session.id)
         damage = None
@@ -90,11 +99,18 @@ class ReplicaRegistry(Registry):
         session.ttl = found.ttl
         return self._watch(session)
 
-    def _check_not_frozen(self) -> None:
-        """After a long pause, waiting commands may have applied elsewhere and been forgotten."""
+    def _recent_pause(self) -> float:
+        """For how long the process stood still, if it has only just woken. Else 0."""
         now = time.monotonic()
-        if now - self._ticked_at > ABSENCE_SECONDS / 2 or now < self._thawed_at:
-            raise UnavailableError("the replica has only just woken from a long pause")
+        if now - self._seen_at > _PAUSE_SECONDS:
+            self._pause = now, now - self._seen_at
+        self._seen_at = now
+        ended, seconds = self._pause
+        return seconds if now < ended + _PAUSE_SECONDS else 0.0
+
+    def _beat(self) -> None:
+        self._recent_pause()
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._beat)
 
     # Creating
 
@@ -126,15 +142,14 @@ class ReplicaRegistry(Registry):
         self._renewed.pop(session, None)
 
     async def _tick(self) -> None:
-        ticks, failed_at = 0, time.monotonic()
+        ticks = 0
+        last = failed_at = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             ticks, now = ticks + 1, time.monotonic()
-            if now - self._ticked_at > ABSENCE_SECONDS / 2:
-                self._thawed_at = now + _GRACE_SECONDS
-            if now - self._ticked_at > _GRACE_SECONDS / 2:
+            if now > last + _GRACE_SECONDS / 2:
                 failed_at = now
-            self._ticked_at = now
+            last = now
             try:
                 await self._renew(now)
                 # After an outage, the other replicas too must first get to renew theirs.
