@@ -43,6 +43,11 @@ def test_a_scalar_takes_a_partial_write(s, mode, expected):
     assert float(getattr(s["x"].at[()], mode)(s["y"])) == expected
 
 
+def test_a_branch_with_a_large_result_is_interpreted(session):
+    x = td.ones(1 << 20)
+    assert float(td.sum(td.cond(x[0] > 0, lambda y: y + 1, lambda y: y, x))) == 2 << 20
+
+
 def test_an_attribute_cannot_pose_as_an_operand(runtime, scratch):
     with runtime.stream() as stream:
         reply = stream.call(scratch, program(node("stop_gradient", x=floats(1))))

@@ -106,7 +106,7 @@ class Commands:
                 elif action is not None and work is None:
                     self._actions.bind_model(action, context, session, getattr(command, action))
             except Error as error:
-                work = error
+                work = error.with_traceback(None)
             session.queue.submit(self._job(command, action, context, session, work, deliver))
         return None
 

@@ -75,8 +75,8 @@ class Shortcuts:
                 self._tasks.add(task)
                 if error := await self._serve(wire, headers):
                     await wire.end(error)
-        except TimeoutError:
-            pass
+        except (TimeoutError, asyncio.CancelledError):
+            pass  # Kept by the task, a cancellation would hold the stream's memory in a cycle.
         finally:
             self._tasks.discard(task)
             wire.close()

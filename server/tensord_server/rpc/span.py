@@ -59,6 +59,9 @@ class Span:
                 f"internal error ({type(exception).__name__}); "
                 f"the server's log has the details under the request id {self.id}"
             )
+        # Its frames hold the request and its tensors, often in a cycle with the error itself. They
+        # would stay on the memory budget until the next full collection.
+        error.__traceback__ = error.__context__ = None
         if self.code != error.code.name:
             self.code = error.code.name
             if error.code is StatusCode.RESOURCE_EXHAUSTED:

@@ -33,12 +33,12 @@ _IMPROPER = re.compile(
 
 
 class Subject(contextlib.AbstractContextManager):
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, **options):
         self._folder, models = folder, folder / "models"
         makers.affine(models / "double.onnx", batch=True)
         makers.accumulator(models / "sum.onnx")
         makers.onnx_model(models / "echo.onnx", "f (string[] x) => (string[] y) {y = Identity(x)}")
-        self.server = Server(folder / "data", models=models, **LIMITS)
+        self.server = Server(folder / "data", models=models, **LIMITS, **options)
         self._client, self._sequences = secrets.token_hex(8), itertools.count(1)
         self._start()
 
