@@ -1,5 +1,6 @@
 """The stream on a Unix socket, for a client on the server's machine."""
 
+import signal
 import socket
 import sys
 
@@ -90,3 +91,21 @@ def test_it_needs_the_token_drains_and_comes_back_after_a_restart(tmp_path):
                 call.result()
             assert int(s["n"]) == 2000
             assert client.has_shortcut
+
+
+@pytest.mark.slow
+def test_an_array_changed_after_its_upload_timed_out_is_never_stored_in_part(tmp_path):
+    with Server(tmp_path) as server, server.connect() as client:
+        s = client.session()
+        for size in (2**20, 2**22, 2**22 + 2**18, 2**25):
+            s["x"], array = np.zeros(size, np.uint8), np.ones(size, np.uint8)
+            with server.connect(timeout=1) as hasty:
+                view = hasty.session(s.id)
+                server.process.send_signal(signal.SIGSTOP)
+                try:
+                    with pytest.raises(td.DeadlineExceededError):
+                        view["x"] = array
+                    array[:] = 2
+                finally:
+                    server.process.send_signal(signal.SIGCONT)
+            assert np.unique(s["x"].numpy()).tolist() in ([0], [1])

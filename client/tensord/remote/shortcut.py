@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from tensord.ir.dtypes import HostArray
+from tensord.remote.lending import SOCKET_BYTES, lend
 from tensord.remote.wires import Ended, Progress
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
@@ -19,8 +20,6 @@ from tensord.wire.shortcut import LAST, LENGTH, socket_address
 
 _OPEN = "/tensord.v1.Runtime/OpenShortcut"
 _READ_BYTES = 64 << 10
-# The system lowers this to its own limit.
-_SOCKET_BYTES = 4 << 20
 # Well below the system's limit for one call.
 _MAX_PARTS = 64
 _AT_ONCE = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
@@ -56,7 +55,7 @@ class Shortcut:
 
     def __init__(self, offer: pb.OpenShortcutResponse) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
         # So that a server whose backlog is full fails the connection rather than holds it.
         self._socket.setblocking(False)
         self._socket.connect(socket_address(offer.socket))
@@ -102,7 +101,7 @@ class Shortcut:
         try:
             self._socket.sendall(rest, socket.MSG_NOSIGNAL)
             for array in attachments:
-                for piece in framing.pieces(array):
+                for piece in framing.pieces(lend(self._socket, array, progress.moved)):
                     self._socket.sendall(piece, socket.MSG_NOSIGNAL)
                     progress.moved(len(piece))
         except (OSError, MemoryError):
