@@ -46,6 +46,7 @@ class Gate:
                 raise
             finally:
                 span.end()
+            del data  # gRPC keeps an abort's traceback, and so this frame, in a cycle.
             return await _abort(rpc, error)
 
         return grpc.unary_unary_rpc_method_handler(handle)

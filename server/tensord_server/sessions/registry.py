@@ -156,6 +156,9 @@ class Registry:
                 if needs_variables or session.fate is not None:
                     await self.wake(session)
                 result = await work()
+            except Error as error:
+                # Nobody may come to read it, and its frames would hold the session in a cycle.
+                failure = error.with_traceback(None)
             except Exception as error:
                 failure = error
 
