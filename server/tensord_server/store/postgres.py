@@ -23,7 +23,7 @@ from tensord_server.store.writer import check_format
 # A database that says nothing for this long is given up. TCP alone would wait for ever on one
 # whose machine is up.
 SILENCE_SECONDS = 10
-# After a failure to connect, others fail at once for this long rather than wait in line.
+# After a try to connect has timed out, others fail at once for this long rather than wait in line.
 _REST_SECONDS = 0.2
 _DEFAULTS = {"connect_timeout": "3", "target_session_attrs": "read-write"}
 _SETTINGS = """
@@ -94,7 +94,7 @@ class Database:
     def __init__(self, url: str) -> None:
         self._options: dict[str, Any] = {**_DEFAULTS, **_parse(url)}
         self._options |= {"application_name": "tensord", "client_encoding": "utf8"}
-        self._failure = 0.0, ""
+        self._rest_ends = 0.0
         self._logged_at = 0.0
         # It begins no transaction by itself, as with SQLite.
         self.engine = sa.create_engine(
@@ -107,6 +107,10 @@ class Database:
             hide_parameters=True,
             use_native_hstore=False,
         )
+        sa.event.listen(self.engine, "checkout", self._note_answer)
+
+    def _note_answer(self, *_: object) -> None:
+        self._rest_ends = 0.0
 
     def _connect(self) -> _Connection:
         with self._connecting():
@@ -123,13 +127,13 @@ class Database:
 
     @contextlib.contextmanager
     def _connecting(self) -> Iterator[None]:
-        failed_at, cause = self._failure
-        if time.monotonic() < failed_at + _REST_SECONDS:
-            raise UnreachableError(cause)
+        if time.monotonic() < self._rest_ends:
+            raise UnreachableError("a try to connect has just timed out")
         try:
             yield
         except psycopg.Error as error:
-            self._failure = time.monotonic(), str(error)
+            if isinstance(error, psycopg.errors.ConnectionTimeout):
+                self._rest_ends = time.monotonic() + _REST_SECONDS
             raise UnreachableError(str(error)) from None
 
     def set_up(self) -> None:

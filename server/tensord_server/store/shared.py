@@ -108,7 +108,7 @@ class SharedStore(Store):
             try:
                 won = await self._try(groups)
                 lost = [commits for commits in groups if commits[0].log.session not in won]
-                for commits in lost if is_in_doubt else ():
+                for commits in filter(_writes, lost) if is_in_doubt else ():
                     if await self._call(self._writer.has_landed, commits):
                         won.add(commits[0].log.session)
             except Exception as error:
@@ -130,7 +130,8 @@ class SharedStore(Store):
                         del self._losses[session]
                 else:
                     self._losses[session] = self._losses.get(session, 0) + is_work
-                    self._fail(commits[0].log, DoubtError() if is_in_doubt else ConflictError())
+                    conflict = DoubtError if is_in_doubt and _writes(commits) else ConflictError
+                    self._fail(commits[0].log, conflict())
             return self._land(landed, time.perf_counter() - start)
         return None
 
@@ -141,7 +142,7 @@ class SharedStore(Store):
             if len(groups) > 1 and not is_general:
                 # One session's trouble, such as a value that there is no room for, is its own.
                 await self._write([commits], in_doubt)
-            elif in_doubt:
+            elif in_doubt and _writes(commits):
                 unknown = UnavailableError(f"the step may have applied: {self._translate(error)}")
                 self._fail(commits[0].log, unknown)
             else:
@@ -162,6 +163,10 @@ class SharedStore(Store):
         if self._quick is not None:
             await self._quick.connection.close()
         self._database.engine.dispose()
+
+
+def _writes(commits: Sequence[Commit]) -> bool:
+    return not all(commit.is_check for commit in commits)
 
 
 def _is_cut(cause: BaseException) -> bool:
