@@ -153,8 +153,8 @@ class SharedStore(Store):
             return await self._call(self._writer.commit_current, groups)
         if self._quick is None or self._quick.connection.closed:
             self._quick = (await self._database.connect_async()).cursor(binary=True)
-        arguments = fencing.swap_arguments(groups, self._writer.replica, add_records=True)
-        await self._quick.execute(fencing.SWAP, arguments, prepare=True)
+        swap = fencing.swap(groups, self._writer.replica, add_records=True)
+        await self._quick.execute(*swap, prepare=True)
         return {session for (session,) in await self._quick.fetchall()}
 
     async def close(self) -> None:

@@ -41,9 +41,8 @@ class SharedWriter(Writer):
         """Writes the commits of each log that is up to date, and returns those sessions."""
         with self._transaction():
             old = [commits for commits in groups if commits[0].base]
-            arguments = tuple(fencing.swap_arguments(old, self.replica, add_records=False))
-            won = set(self._cursor.execute(fencing.SWAP, arguments).fetchall()) if old else set()
-            sessions = {session for (session,) in won}
+            self._cursor.execute(*fencing.swap(old, self.replica, add_records=False))
+            sessions = {session for (session,) in self._cursor.fetchall()}
             sessions |= {c[0].log.session for c in groups if not c[0].base and self._claim(c)}
             self._apply_all([c for cs in groups if cs[0].log.session in sessions for c in cs])
         return sessions
