@@ -173,7 +173,7 @@ def test_patches_load_whichever_replica_made_them(cluster, a, b):
         np.testing.assert_array_equal(third.session("table")["t"].numpy(), expected)
 
 
-def test_forks_are_whole_while_another_replica_replaces_their_parents_values(cluster, a, b):
+def test_forks_and_loans_are_whole_while_another_replica_replaces_the_values(cluster, a, b):
     weights, stop = a.session("weights"), threading.Event()
     weights.update(n=0, w=np.zeros(300_000))
 
@@ -185,7 +185,10 @@ def test_forks_are_whole_while_another_replica_replaces_their_parents_values(clu
         training = pool.submit(train)
         try:
             for number in range(15):
-                b.session(f"fork {number}", parent="weights")
+                if number % 2:
+                    b.session(f"fork {number}", parent="weights")
+                else:
+                    b.session(f"fork {number}").update(b.session("weights"))
         finally:
             stop.set()
         training.result()

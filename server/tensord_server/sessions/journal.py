@@ -136,10 +136,10 @@ class Journal:
         if storage.nbytes <= _INLINE_BYTES:
             return None
         stored: Stored | None = storage.stored_as
-        if stored is not None:
+        if stored and (stored.content in self._holds or self._store.may_share(self.log.session)):
             if stored.content not in self._holds:
                 whole = Content(stored.content, tensor.host(), may_exist=True, keeps=tensor.share())
-                whole.on_freed = functools.partial(_forget_place, weakref.ref(storage))
+                whole.on_freed = functools.partial(_forget_place, weakref.ref(storage), stored)
                 self._hold(whole, commit)
             return stored
         id_ = self._store.new_id()
@@ -163,8 +163,8 @@ class Journal:
         commit.held.append(content)
 
 
-def _forget_place(reference: weakref.ref[Storage]) -> None:
-    if (storage := reference()) is not None:
+def _forget_place(reference: weakref.ref[Storage], freed: Stored) -> None:
+    if (storage := reference()) is not None and storage.stored_as == freed:
         storage.stored_as = None
 
 

@@ -78,6 +78,10 @@ class SharedStore(Store):
             while wait := await self._write_alone(self._writer.take_turn, session, seconds):
                 await asyncio.sleep(wait + random.uniform(0, 0.01))
 
+    def may_share(self, session: str) -> bool:
+        # A lender that is busy on another replica can free each value before it is held.
+        return self._losses.get(session, 0) <= 1
+
     async def renew(self, sessions: Sequence[str]) -> None:
         await self._write_alone(self._writer.renew, sessions)
 
@@ -123,13 +127,12 @@ class SharedStore(Store):
                 return await self._give_up(groups, error, is_in_doubt)
             landed = []
             for commits in groups:
-                session, is_work = commits[0].log.session, not commits[0].is_precaution
-                if session in won:
+                if (session := commits[0].log.session) in won:
                     landed += commits
-                    if is_work and session in self._losses:
+                    if session in self._losses and not commits[0].is_precaution:
                         del self._losses[session]
                 else:
-                    self._losses[session] = self._losses.get(session, 0) + is_work
+                    self._lose(commits)
                     conflict = DoubtError if is_in_doubt and _writes(commits) else ConflictError
                     self._fail(commits[0].log, conflict())
             return self._land(landed, time.perf_counter() - start)
@@ -146,7 +149,13 @@ class SharedStore(Store):
                 unknown = UnavailableError(f"the step may have applied: {self._translate(error)}")
                 self._fail(commits[0].log, unknown)
             else:
+                if isinstance(error, ConflictError):
+                    self._lose(commits)
                 self._fail(commits[0].log, error)
+
+    def _lose(self, commits: Sequence[Commit]) -> None:
+        if not commits[0].is_precaution:
+            self._losses[commits[0].log.session] = self._losses.get(commits[0].log.session, 0) + 1
 
     async def _try(self, groups: list[list[Commit]]) -> set[str]:
         if not all(c.is_plain or c.is_check for commits in groups for c in commits):

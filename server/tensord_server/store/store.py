@@ -66,6 +66,10 @@ class Store(abc.ABC):
             self._enqueue(commit, outcome)
         return outcome
 
+    def may_share(self, session: str) -> bool:
+        """Whether it should refer to what another session has stored, rather than write a copy."""
+        return True
+
     async def set_function(self, tenant: str, name: str, data: bytes | None) -> None:
         """Stores a published function, or with None, deletes it."""
         await self._write_alone(self._writer.set_function, tenant, name, data)
