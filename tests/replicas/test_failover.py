@@ -226,6 +226,24 @@ def test_without_the_database_only_named_sessions_fail(postgres, cluster, client
     assert int(count(named)) == before + 1
 
 
+def test_commands_that_wait_for_a_lookup_keep_their_order_and_let_scratch_ones_by(
+    postgres, cluster, a, b
+):
+    (named,), (scratch,) = counters(a, ["counter"]), counters(b, [None])
+    targets = ["counter", named.id, "counter", scratch.id]
+    commands = [
+        pb.Command(sequence=sequence, session=target, run_op=adding_one(""))
+        for sequence, target in enumerate(targets, 1)
+    ]
+    with grpc.insecure_channel(cluster.replicas[1].address) as channel:
+        with postgres.paused():
+            responses = RuntimeStub(channel).Execute(iter([pb.ExecuteRequest(commands=commands)]))
+            replies = (reply for response in responses for reply in response.replies)
+            assert next(replies).sequence == 4
+        assert [(r.sequence, r.error.message) for r in replies] == [(1, ""), (2, ""), (3, "")]
+    assert int(named["n"]) == 3
+
+
 def test_a_commit_whose_answer_is_lost_is_settled_from_the_store(postgres, tmp_path):
     store = postgres.new_database()
     with (
