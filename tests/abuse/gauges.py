@@ -6,7 +6,6 @@ import urllib.request
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from servers import PATIENCE_SECONDS
 
@@ -28,8 +27,7 @@ def peak_bytes(server):
 def accounted_bytes(server):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://{server.http_address}/metrics", timeout=PATIENCE_SECONDS) as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    return next(int(f.samples[0].value) for f in families if f.name == "tensord_memory_bytes")
+        return int(float(re.search(rb"\ntensord_memory_bytes (\S+)", reply.read())[1]))
 
 
 def check_accounted_bytes(server, expected):

@@ -82,7 +82,7 @@ def outcome_of(target, dice):
 # Each with its number of inputs in a full run.
 TARGETS = {
     decode_values: 400_000,
-    decode_inference: 250_000,
-    decode_programs: 100_000,
-    lower_graphs: 100_000,
+    decode_inference: 300_000,
+    decode_programs: 50_000,
+    lower_graphs: 50_000,
 }

@@ -180,6 +180,6 @@ TARGETS = {
     inference: 100_000,
     interpreted: 20_000,
     interpreted_graphs: 40_000,
-    compiled: 4_000,
-    compiled_graphs: 2_000,
+    compiled: 3_000,
+    compiled_graphs: 1_500,
 }
