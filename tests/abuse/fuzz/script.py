@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from abuse.fuzz import named_ops
+from tensord.ir.errors import UninitializedVariableError
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire.shortcut import LAST, LENGTH
 
@@ -50,6 +51,8 @@ class Script:
     def _command(self, **fields):
         command = self._subject.command(self._session, **fields)
         self._sent.add(command.sequence)
+        # Else the replies of earlier scripts would fill the server's memory.
+        command.acknowledged = min(self._sent)
         return command
 
     def _look(self):
@@ -113,10 +116,15 @@ class Script:
                 return [*outcomes, ending]
             error = self.answers[sequence].reply.error
             outcomes.append(self._subject.outcome(error.code, error.message))
-            # The session may be gone by then: a fuzzed command can give it a short life.
-            if error.code and after[-1] in self.answers and self._seen(after)[0][0] == 0:
+            if error.code and self._saw_all(before) and self._saw_all(after):
                 assert self._seen(before) == self._seen(after), f"it failed, but wrote: {error}"
         return outcomes
+
+    def _saw_all(self, look):
+        """A fuzzed command may have ended the session or the stream, or filled the memory."""
+        errors = [self.answers[n].reply.error for n in look if n in self.answers]
+        is_sight = [not e.code or e.reason == UninitializedVariableError.reason for e in errors]
+        return sum(is_sight) == len(look)
 
     def _seen(self, look):
         answers = [self.answers[sequence] for sequence in look]

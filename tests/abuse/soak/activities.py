@@ -294,7 +294,8 @@ def _operand(x):
 @_activity(6)
 def unary_calls(user):
     (a, b), stub, options = user.numbers(2, 3, 3), user.stub, user.options
-    id_ = stub.CreateSession(pb.CreateSessionRequest(ttl_seconds=30), **options).session
+    # No stream keeps it alive, so it must outlast any stall of a busy machine.
+    id_ = stub.CreateSession(pb.CreateSessionRequest(ttl_seconds=300), **options).session
     stub.AssignVariable(pb.AssignVariableRequest(session=id_, name="a", **_operand(a)), **options)
     product = pb.RunOpRequest(
         session=id_, op="matmul", operands=[{"variable": "a"}, _operand(b)], as_numbers=True
