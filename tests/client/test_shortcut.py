@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import subprocess
 import sys
 
 import grpc
@@ -10,7 +11,7 @@ import pytest
 
 import tensord as td
 from proxy import Proxy
-from servers import Server, port_of
+from servers import Server, port_of, wait_until
 from tensord.v1 import runtime_pb2 as pb
 from tensord.v1.runtime_pb2_grpc import RuntimeStub
 
@@ -70,6 +71,23 @@ def test_large_tensors_go_both_ways_at_once(client, shortcut):
             old, small = call.result()
             np.testing.assert_array_equal(old.numpy(), expected)
             np.testing.assert_array_equal(small.numpy(), filler)
+
+
+def test_a_forked_child_does_not_keep_a_dead_client_s_session(client):
+    script = f"""if True:
+        import os, tensord as td
+        s = td.connect({client.address!r}).session(ttl=0)
+        if os.fork() == 0:
+            os.read(0, 1)
+        else:
+            s["x"] = 1
+            print(s.id, flush=True)
+        os._exit(0)"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        id_ = parent.stdout.readline().strip()
+        assert id_
+        wait_until(lambda: id_ not in [info.id for info in client.sessions()])
 
 
 def test_it_needs_the_token_drains_and_comes_back_after_a_restart(tmp_path):

@@ -2,9 +2,11 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +25,18 @@ _READ_BYTES = 64 << 10
 # Well below the system's limit for one call.
 _MAX_PARTS = 64
 _AT_ONCE = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """Else a child that outlives a killed client would keep its scratch sessions from expiring."""
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 def is_nearby(address: str) -> bool:
@@ -55,6 +69,7 @@ class Shortcut:
 
     def __init__(self, offer: pb.OpenShortcutResponse) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
+        _sockets.add(self._socket)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
         # So that a server whose backlog is full fails the connection rather than holds it.
         self._socket.setblocking(False)
