@@ -1,19 +1,20 @@
 """What one caller can take from the others: memory, sessions, threads and places in line."""
 
+import contextlib
 import os
 
 import grpc
 import numpy as np
 import pytest
-from raw import EXHAUSTED, Runtime, Session, assert_failed, floats, node, refused
+from raw import EXHAUSTED, Runtime, Session, assert_failed, floats, node, packed, refused, tensor
 
 import tensord as td
-from servers import Server, wait_until
+from servers import TENSORD, Server, wait_until
 from tensord.v1 import runtime_pb2 as pb
 from tensord.v1.runtime_pb2_grpc import RuntimeStub
 
 MiB = 1 << 20
-TOKENS = "".join(f"{tenant} {tenant}\n" for tenant in "abcdefgh")
+TOKENS = "".join(f"{tenant} {tenant}\n" for tenant in "abcdefghij")
 # The lengths of a `sort` that outlasts what a test does meanwhile, and the test itself.
 AWHILE, FOREVER = 600, 200_000
 
@@ -121,6 +122,57 @@ def test_a_slow_reader_holds_back_only_itself(small):
         assert not any(deaf.receive().HasField("error") for _ in reads)
 
 
+def test_a_stream_is_not_read_while_a_large_result_waits_for_its_reader(small):
+    graph = pb.Graph(nodes=[node("ones", shape=(10 * MiB,))], outputs=[0])
+    with Runtime(small.address, "i") as runtime, runtime.session() as s, runtime.stream() as deaf:
+        reply = deaf.ask(s, run={"graph": graph})
+        deaf.send(deaf.command(s, assign_variable={"name": "x", "value": floats(1)}))
+        assert not any(s.contents() for _ in range(50))
+        deaf.download(sum(reply.attachments))
+        assert not deaf.receive().HasField("error")
+
+
+@pytest.mark.slow
+def test_uploads_behind_a_slow_step_wait_rather_than_fill_the_memory(small):
+    value = tensor("uint8", [32 * MiB], attachment=0)
+    with (
+        small.connect(token="j") as client,
+        client.session(compile="never") as s,
+        Runtime(small.address, "j") as runtime,
+        runtime.stream() as stream,
+    ):
+        sort.submit(s, AWHILE)
+        wait_until(lambda: queued(client, s) == 1)
+        for _ in range(9):
+            assign = {"name": "x", "value": value}
+            stream.send(stream.command(s, assign_variable=assign, attachments=[32 * MiB]))
+            stream.upload(bytes(32 * MiB))
+        assert not any(stream.receive().HasField("error") for _ in range(9))
+
+
+@pytest.mark.slow
+def test_many_busy_streams_do_not_each_get_a_turn_before_another_call(tmp_path):
+    nodes = [node("read_variable", name="x"), node("cos", 0), node("max", 1)]
+    run = {"graph": pb.Graph(nodes=nodes, outputs=[2])}
+    with (
+        Server(tmp_path) as server,
+        Runtime(server.address) as runtime,
+        contextlib.ExitStack() as stack,
+    ):
+        messages = {}
+        for _ in range(60):
+            stream, s = stack.enter_context(runtime.stream()), runtime.session()
+            s.assign("x", packed(np.arange(30_000.0)))
+            messages[stream] = [stream.command(s, run=run) for _ in range(500)]
+        for stream, commands in messages.items():
+            stream.send(*commands)
+        steps = lambda: runtime.call("GetStats").counters["cache_hits"]  # noqa: E731
+        wait_until(lambda: steps() > 1000)
+        counts = [steps() for _ in range(20)]
+        assert counts[0] < counts[-1] < 60 * 499
+        assert min(np.diff(counts)) < 200
+
+
 def test_calls_beyond_the_backlog_are_refused_at_once_and_write_nothing(small):
     with (
         small.connect(token="f") as client,
@@ -225,3 +277,11 @@ def test_one_tenant_s_heavy_steps_do_not_starve_another_s(tmp_path):
             assert float(sort(light.session(compile=mode), 1)) == pytest.approx(-1)
         assert server.probe("/readyz") == 200
         assert all(isinstance(call.exception(), td.DeadlineExceededError) for call in calls)
+
+
+@pytest.mark.slow
+def test_a_low_soft_limit_of_open_files_does_not_keep_clients_out(tmp_path):
+    command = ("sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh", *TENSORD)
+    with Server(tmp_path, command=command) as server, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(server.connect(timeout=10)) for _ in range(64)]
+        assert [client.sessions() for client in clients] == [[]] * 64

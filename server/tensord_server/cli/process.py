@@ -3,6 +3,7 @@
 Its imports wait until they are needed, since what it sets must be in place before they load.
 """
 
+import contextlib
 import logging
 import os
 import signal
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 # XLA's compiler recurses along chains of ops.
 _THREAD_STACK_BYTES = 256 << 20
+# The event loop waits this long for each interpreted step that wants the GIL, after every system
+# call. Python's default is ten times as much.
+_SWITCH_SECONDS = 0.0005
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 _log = logging.getLogger(__name__)
@@ -44,11 +48,22 @@ def run_until_stopped(settings: "Settings", *, supervised: bool) -> None:
     import uvloop
 
     threading.stack_size(_THREAD_STACK_BYTES)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    _allow_connections()
     _tune_malloc(settings.cpus)
     uvloop.run(_serve(settings, supervised))
     logging.shutdown()
     # All that matters is finished. A normal exit would wait for any compile under way.
     os._exit(0)
+
+
+def _allow_connections() -> None:
+    """A client takes one descriptor, or two with its shortcut, and a usual limit is 1,024."""
+    import resource
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS calls it unlimited, and refuses that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _tune_malloc(cpus: int) -> None:

@@ -5,7 +5,6 @@ switch threads within `+=` on an integer attribute.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 from tensord.ir.errors import ResourceExhaustedError
 from tensord_server.sizes import format_bytes
@@ -82,8 +81,17 @@ class Memory:
         self.charge(-size)
 
 
-class Account(Protocol):
-    def charge(self, size: int) -> None: ...
+class Tally:
+    """A part of a tenant's account that is also counted by itself."""
+
+    __slots__ = ("_memory", "used")
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self.used = memory, 0
+
+    def charge(self, size: int) -> None:
+        self.used += size
+        self._memory.charge(size)
 
 
 class Charge:
@@ -91,7 +99,7 @@ class Charge:
 
     __slots__ = ("_account", "_size")
 
-    def __init__(self, account: Account, size: int) -> None:
+    def __init__(self, account: Memory | Tally, size: int) -> None:
         self._account, self._size = account, size
         account.charge(size)
 

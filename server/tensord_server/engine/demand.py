@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from tensord.ir.errors import DeadlineExceededError, ResourceExhaustedError
 from tensord_server.engine.budget import Charge, Memory
+from tensord_server.engine.turns import Turns
 
 # The limits on how many messages wait are enough to bound these.
 SMALL_MESSAGE_BYTES = 16 << 10
@@ -16,11 +17,12 @@ class DroppedError(DeadlineExceededError):
 
 
 class Backlog:
-    """How many calls of each tenant are waiting or running."""
+    """How many calls of each tenant are waiting or running, and its streams' line for the loop."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.calls: Counter[str] = Counter()
+        self.turns: defaultdict[str, Turns] = defaultdict(Turns)
 
 
 class Demand:
@@ -32,6 +34,10 @@ class Demand:
         self.memory, self.tenant, self._backlog = memory, memory.tenant, backlog
         self.deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._calls = 0
+
+    @property
+    def turns(self) -> Turns:
+        return self._backlog.turns[self.tenant]
 
     def enter(self) -> None:
         """Takes a place in the backlog, or raises. Give it back with `leave`."""

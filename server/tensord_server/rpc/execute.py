@@ -10,8 +10,9 @@ from tensord.ir.errors import Error, InvalidArgumentError, UnavailableError
 from tensord.v1 import runtime_pb2 as pb
 from tensord.wire import framing
 from tensord.wire.framing import Attachments, Packet
-from tensord_server.engine.budget import Charge
+from tensord_server.engine.budget import Charge, Tally
 from tensord_server.engine.demand import SMALL_MESSAGE_BYTES, Demand
+from tensord_server.engine.turns import TURN_SECONDS
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.calls import Definition, Definitions
 from tensord_server.rpc.census import parsed_bytes
@@ -21,12 +22,14 @@ from tensord_server.rpc.gate import Ending
 from tensord_server.rpc.span import Span
 from tensord_server.rpc.unary import parse
 from tensord_server.rpc.wires import Wire, misplaced_chunk
-from tensord_server.sessions.serial import TURN_SECONDS
 
 # No command is taken while the unanswered ones are this many, or they and their replies hold this
 # much. So a client that runs ahead or reads slowly holds back only itself.
 MAX_UNANSWERED = 4096
 MAX_HELD_BYTES = 64 << 20
+# The same for uploads, or a quarter of the tenant's memory if that is less. It is more than the
+# Python client submits, so that one session's uploads don't hold up its other sessions.
+MAX_UPLOADED_BYTES = 512 << 20
 # What an attachment takes beyond its size, and what a small command takes while it waits.
 _ARRAY_BYTES, _COMMAND_BYTES = 512, 2048
 
@@ -51,11 +54,13 @@ class Stream:
         self._resent = int(resent[:20]) if resent.isascii() and resent.isdigit() else 0
         self._definitions = Definitions(demand.memory)
         self._outbox: collections.deque[Packet] = collections.deque()
-        self._unanswered = self._held_bytes = 0
+        self._unanswered = self._reply_bytes = 0
+        # What the commands that are waiting came in.
+        self._messages, self._uploads = Tally(demand.memory), Tally(demand.memory)
         self._answered = asyncio.Event()
         # Quick commands are answered as they are taken, and their replies then need no task.
         self._is_taking = False
-        self._turn_ends = 0.0
+        self._turns = demand.turns
         self._is_writing = False
         self._writer: asyncio.Task[None] | None = None
 
@@ -75,11 +80,6 @@ class Stream:
         finally:
             reading.cancel()
             self._demand.withdraw()
-
-    def charge(self, size: int) -> None:
-        """Counts a message whose commands are waiting."""
-        self._held_bytes += size
-        self._memory.charge(size)
 
     # Commands
 
@@ -112,14 +112,12 @@ class Stream:
             size = max(size - (self._memory.used - used), len(data))
         # Protobuf's own containers are slow to iterate, even when they are empty.
         commands = message.commands[:]
-        if not self._is_taking:
-            self._turn_ends = time.monotonic() + TURN_SECONDS
         # A lone command on a quiet stream is the usual case, and too small to matter.
         is_negligible = len(data) <= SMALL_MESSAGE_BYTES and len(commands) + self._unanswered < 16
         size += _COMMAND_BYTES * min(len(commands), MAX_UNANSWERED)
-        charge = None if is_negligible else Charge(self, size)
+        charge = None if is_negligible else Charge(self._messages, size)
         for number, command in enumerate(commands, 1):
-            if self._unanswered and (self._is_ahead or time.monotonic() > self._turn_ends):
+            if self._turns.spent > TURN_SECONDS or (self._unanswered and self._is_ahead):
                 await self._pause()
             if not command.attachments:
                 self._take(command, self._context(command, charge))
@@ -134,17 +132,17 @@ class Stream:
     def _is_ahead(self) -> bool:
         return (
             self._unanswered >= MAX_UNANSWERED
-            or self._held_bytes > MAX_HELD_BYTES
+            or self._messages.used + self._reply_bytes > MAX_HELD_BYTES
+            or self._uploads.used > min(MAX_UPLOADED_BYTES, self._memory.limit // 4)
             or self._memory.is_overdrawn
         )
 
     async def _pause(self) -> None:
-        """Sends what is ready, lets others have a turn, and waits until there is room."""
+        """Sends what is ready, and waits until there is room and the tenant has a turn."""
         await self._flush()
-        await asyncio.sleep(0)
         while self._unanswered and self._is_ahead:
             await self._next_answer()
-        self._turn_ends = time.monotonic() + TURN_SECONDS
+        await self._turns.wait()
 
     async def _take_upload(self, command: pb.Command) -> None:
         await self._flush()
@@ -156,7 +154,7 @@ class Stream:
             self._take(command, context, error.with_traceback(None))
             await self._flush()
             return await self._wire.skip(sum(command.attachments))
-        context.charge = Charge(self._memory, size)
+        context.charge = Charge(self._uploads, size)
         context.received = [*map(framing.allocate, command.attachments)]
         if await self._wire.fill(context.received):
             self._take(command, context)
@@ -177,7 +175,9 @@ class Stream:
             definition = self._definitions.get(command.call.program)
         self._is_taking = True
         self._unanswered += 1
+        start = time.monotonic()
         self._commands.submit(command, context, definition, self._deliver)
+        self._turns.spent += time.monotonic() - start
 
     # Replies
 
@@ -188,7 +188,9 @@ class Stream:
         if self._cut.done():
             packet = RESEND
         self._outbox.append(packet)
-        self._held_bytes += len(packet.message)
+        self._reply_bytes += len(packet.message)
+        if packet.attachments:
+            self._reply_bytes += _attached_bytes(packet)
         if not self._is_taking:
             self._stop_taking()
 
@@ -221,13 +223,19 @@ class Stream:
             last = outbox.popleft()
             messages.append(last.message)
             size += len(last.message)
+        if last.attachments:
+            size += _attached_bytes(last)
         try:
             await self._wire.write(b"".join(messages), last.attachments)
         finally:
             self._unanswered -= len(messages)
-            self._held_bytes -= size
+            self._reply_bytes -= size
             self._answered.set()
 
     async def _next_answer(self) -> None:
         self._answered.clear()
         await self._answered.wait()
+
+
+def _attached_bytes(packet: Packet) -> int:
+    return sum([array.nbytes for array in packet.attachments])

@@ -11,13 +11,14 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeAlias
 
+from tensord_server.engine.turns import TURN_SECONDS, Turns
 from tensord_server.telemetry.metrics import SESSION_QUEUE
 
 # It may await only asyncio futures, and must handle its own errors.
 Job: TypeAlias = Coroutine[Any, Any, None]
 
-# How long a run of quick jobs may keep the event loop to itself.
-TURN_SECONDS = 0.002
+# For the queues that have had a turn, and have jobs left.
+_TURNS = Turns()
 
 
 class SerialQueue:
@@ -54,7 +55,7 @@ class SerialQueue:
                 awaited.add_done_callback(self._advance)
                 return
             if self._jobs and time.monotonic() > deadline:
-                asyncio.get_running_loop().call_soon(self._advance)
+                _TURNS.call(self._advance)
                 return
         self._jobs = None
 
