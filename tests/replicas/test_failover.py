@@ -16,6 +16,7 @@ from bank import Bank
 from cluster import PASSWORD, Cluster, paused, query
 from proxy import Proxy
 from servers import Server, wait_until
+from tensord.v1 import runtime_pb2 as pb
 from tensord.v1.runtime_pb2_grpc import RuntimeStub
 
 pytestmark = pytest.mark.replicas
