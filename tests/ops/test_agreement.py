@@ -87,6 +87,16 @@ def test_large_integer_reductions_and_products_are_exact_and_wrap(s, dtype):
     check(cases)
 
 
+def test_a_reduction_can_be_spread_over_its_vector_again(s, size):
+    x = np.arange(size, dtype=td.float32) % 4
+    tensor = td.asarray(x)
+    cases = {
+        "max": (tensor - td.max(tensor, keepdims=True), x - 3),
+        "softmax": (td.nn.softmax(tensor, axis=0), np.exp(x) / np.exp(x).sum()),
+    }
+    check(cases, ulps=8)
+
+
 def test_division_by_a_constant_is_no_multiplication(s, row, size):
     whole = np.arange(size, dtype=td.float32)
     check(

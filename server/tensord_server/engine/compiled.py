@@ -41,6 +41,10 @@ _COMPILER_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "algsimp",
     # Else a cast to a narrower float and back is dropped.
     "xla_allow_excess_precision": False,
+    # Keeps reductions from YNNPACK, which ends the process on the softmax of a long vector.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    ),
 }
 # The most that computing a checked operand a second time on the host may cost, in bytes touched.
 _HOST_CHECK_COST = 1 << 18
