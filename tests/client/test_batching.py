@@ -186,6 +186,18 @@ def test_sessions_with_other_weights_or_another_mode_stay_out(client, forks):
     assert_close(changed[1]["h"], np.tanh(-W @ noise(len(sessions) + 1)))
 
 
+def test_a_variable_that_one_session_holds_twice_does_not_keep_it_out(client, forks):
+    def delay(s, x, i):
+        y = s["w"] @ (s["h"] + x)
+        s["before"], s["h"] = s["h"], x
+        return y
+
+    step, sessions = fresh(delay), forks(4)
+    warm_up(client, step, sessions)
+    for n, future in enumerate(together(step, sessions)):
+        assert_close(future.result()[0], W @ (2 * noise(n)))
+
+
 @pytest.mark.slow
 def test_published_functions_batch_without_sessions(client, weights, in_threads):
     project = fresh(lambda s, x, i: s["w"] @ x)

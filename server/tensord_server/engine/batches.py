@@ -71,11 +71,14 @@ class Batches:
                 best, most = (size, entry), gain
         return best
 
-    async def run(self, entry: Entry, seats: list[Seat]) -> None:
+    def start(self, entry: Entry, seats: list[Seat]) -> asyncio.Future[None]:
         """Gives each seat its outcome."""
-        compiled = entry.compiled
-        assert isinstance(compiled, CompiledBatch)
+        assert isinstance(entry.compiled, CompiledBatch)
+        # Now, since a lookup after an eviction would make an entry that never compiles.
         self._cache.lookup(entry.signature, self._tenant)
+        return asyncio.ensure_future(self._settle(entry.compiled, seats))
+
+    async def _settle(self, compiled: CompiledBatch, seats: list[Seat]) -> None:
         try:
             async with self._workers.turns[self._tenant]:
                 admitted = [seat for seat in seats if _is_admitted(seat, compiled)]

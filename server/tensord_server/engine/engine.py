@@ -113,7 +113,9 @@ class Engine:
         """Runs it in a batch with other sessions' calls, if there are any and that is faster."""
         lane = None
         if min(runnable.seconds.values()) >= _BATCHABLE_SECONDS:
-            lane = self._lanes.find(runnable.plan, runnable.signature, runnable.weights, inputs)
+            lane = self._lanes.find(
+                runnable.plan, runnable.signature, runnable.weights, inputs, counters
+            )
         try:
             if lane is None or (computed := await lane.enter(inputs, counters, demand)) is None:
                 return await self._run_alone(runnable, inputs, mode, counters, demand)

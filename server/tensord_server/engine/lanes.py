@@ -7,6 +7,7 @@ again together. Else the first of 16 would run alone, then the other 15, and so 
 
 import asyncio
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from tensord_server.engine.batches import Batches, Seat
 from tensord_server.engine.cache import CompileCache
 from tensord_server.engine.demand import Demand
-from tensord_server.engine.memory import Buffer
+from tensord_server.engine.memory import Buffer, Storage
 from tensord_server.engine.plan import Plan
 from tensord_server.engine.signature import Signature
 from tensord_server.engine.stacking import multiplies
@@ -132,7 +133,7 @@ class Lane:
         if entry and not entry.trial.is_decided:
             self._sample = _Sample(entry.trial, tier, len(seats))
         if entry and tier == "batched":
-            self._batch = asyncio.ensure_future(self._batches.run(entry, seats))
+            self._batch = self._batches.start(entry, seats)
         else:
             for seat in seats:
                 seat.outcome.set_result(None)
@@ -151,18 +152,34 @@ class Lanes:
     def __init__(self, cache: CompileCache, workers: Workers) -> None:
         self._cache, self._workers = cache, workers
         self._lanes: dict[Hashable, Lane] = {}
+        # The one caller who has read each tensor, or None once there have been several.
+        self._readers = weakref.WeakKeyDictionary[Storage, object]()
 
     def find(
-        self, plan: Plan, signature: Signature, weights: list[int], inputs: Sequence[Buffer]
+        self,
+        plan: Plan,
+        signature: Signature,
+        weights: list[int],
+        inputs: Sequence[Buffer],
+        caller: object,
     ) -> Lane | None:
         single = self._cache.entries.get(signature.key)
         # A batch has to beat the faster tier, so that must be known first.
         if single is None or single.compiled is None or single.trial.is_running:
             return None
-        shared = tuple([i for i in weights if inputs[i].storage.owners > 1])
+        shared = tuple([i for i in weights if self._is_shared(inputs[i].storage, caller)])
         # A lane must not keep weights alive. Its calls do, so their ids cannot be confused.
         key = signature.key, shared, tuple([id(inputs[i].storage) for i in shared])
         if (lane := self._lanes.get(key)) is None and _are_heavy(plan, shared):
             batches = Batches(plan, single, shared, self._cache, self._workers)
             lane = self._lanes[key] = Lane(batches, lambda: self._lanes.pop(key))
         return lane
+
+    def _is_shared(self, storage: Storage, caller: object) -> bool:
+        """Several owners prove nothing: they may be one session's variables and results."""
+        if storage.owners == 1:
+            return False
+        reader = self._readers.setdefault(storage, caller)
+        if reader is not None and reader is not caller:
+            self._readers[storage] = None
+        return reader is not caller
