@@ -15,11 +15,13 @@ from servers import Server, refusal, wait_until
 TABLE = np.arange(1 << 21, dtype=np.float32).reshape(-1, 256)
 ROW = np.ones(256, np.float32)
 COMMAND = sys.executable, Path(__file__).parents[1] / "simulated_gpu.py"
+# The second, as images for GPUs set it, must not change JAX's default device.
+ENV = {"LACKING": "sinh", "JAX_PLATFORM_NAME": "gpu"}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("gpu"), command=COMMAND, env={"LACKING": "sinh"}) as server:
+    with Server(tmp_path_factory.mktemp("gpu"), command=COMMAND, env=ENV) as server:
         yield server
 
 
@@ -124,6 +126,25 @@ def test_repeated_places_are_written_once_so_that_the_last_update_wins():
     rows, columns = _without_repeats([np.array([[0], [-3], [1]]), np.array([2, 0, -2])], [3, 4])
     assert np.asarray(rows).tolist() == [[3, 3, 3], [3, -3, -3], [3, 1, 1]]
     assert np.asarray(columns).tolist() == [[2, 0, -2]] * 3
+
+
+@pytest.mark.parametrize("op", ["divide", "floor_divide", "sqrt"])
+def test_ops_that_a_gpu_approximates_are_computed_in_float64(op):
+    import jax
+
+    from tensord.ir.graph import Graph, Node
+    from tensord.ir.types import TensorType
+    from tensord_server.engine.staging import Stager
+
+    operands = [TABLE[1:9], TABLE[:1] + 1][: 1 if op == "sqrt" else 2]
+    types_ = tuple(TensorType(x.dtype, x.shape) for x in operands)
+    node = Node(op, tuple(range(len(operands))))
+    graph = Graph(types_, (node,), (len(operands),))
+    kernel, _ = Stager({}, is_for_gpu=True).bind(graph, len(operands), node)
+    with jax.enable_x64(True):
+        assert re.search(r":f64\[8,256\] = (div|sqrt) ", str(jax.make_jaxpr(kernel)(*operands)))
+        found = np.asarray(jax.jit(kernel)(*operands))
+    np.testing.assert_array_equal(found, getattr(np, op)(*operands), strict=True)
 
 
 def test_an_op_that_the_gpu_lacks_runs_on_the_host(client, strict_session):

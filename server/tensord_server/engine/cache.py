@@ -185,7 +185,7 @@ class CompileCache:
         if self.gpu is not None and self.gpu.suits(plan):
             try:
                 return self._build_for(self.gpu, entry, plan)
-            except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
+            except Exception as error:  # Its plugin's errors share no other base.
                 name = entry.signature.name
                 _log.warning("cannot compile %r for the GPU; trying the CPU", name, exc_info=error)
         return self._build_for(None, entry, plan)

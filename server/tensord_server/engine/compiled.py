@@ -7,6 +7,7 @@ variables that it patches after all checks are known, and it drops those patches
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ from tensord_server.engine.rewrite import subgraph
 from tensord_server.engine.staging import Failure, Stager, Watch, complaints_of
 
 jax.config.update("jax_platforms", "cpu")
+# Images for GPUs often set this older variable, which would override the default device.
+if "JAX_PLATFORM_NAME" in os.environ:
+    jax.config.update("jax_platform_name", "cpu")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_default_matmul_precision", "highest")
 # A step needs its results before it can commit, so a hop to XLA's own thread only adds time.
@@ -68,7 +72,7 @@ class Layout:
         ]
         self.complaints = complaints_of(graph) if self.late else []
         codes = {text: code for code, text in enumerate(self.complaints, 1)}
-        self._stager = Stager(codes, is_parallel=gpu is not None)
+        self._stager = Stager(codes, is_for_gpu=gpu is not None)
         self.before_checks = graph.ancestors(self.late)
         self.donated, self.guarded = plan.replaced, set[int]()
         if self.late:

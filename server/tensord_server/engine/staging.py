@@ -25,6 +25,9 @@ from tensord_server.engine.kernels import Array, Kernel, kernel_for
 # A check's message, and the dtype that it checks.
 Complaint: TypeAlias = tuple[str, DType]
 
+# For these in float32, XLA picks instructions that can miss even an exact result.
+_APPROXIMATE_ON_GPU = ("divide", "floor_divide", "sqrt")
+
 
 class Failure(NamedTuple):
     # The number of the complaint, or 0 while no check has failed.
@@ -60,8 +63,7 @@ def complaints_of(graph: Graph) -> list[Complaint]:
 @dataclass(frozen=True)
 class Stager:
     codes: dict[Complaint, int]
-    # Whether the device makes a scatter's writes all at once, as a GPU does.
-    is_parallel: bool = False
+    is_for_gpu: bool = False
     is_differentiated: bool = False
 
     def bind(self, graph: Graph, value: int, node: Node) -> tuple[Kernel, tuple[int, ...]]:
@@ -73,11 +75,17 @@ class Stager:
             kernel = differentiable_kernel(node, graph.types[value].dtype)
         else:
             kernel = kernel_for(node, jnp)
+        is_approximate = (
+            node.op in _APPROXIMATE_ON_GPU and graph.types[value].dtype == dtypes.float32
+        )
+        if self.is_for_gpu and is_approximate:
+            return functools.partial(_in_float64, kernel), node.inputs
         return self.ordered(node, kernel), node.inputs
 
     def ordered(self, node: Node, kernel: Kernel) -> Kernel:
         """The kernel, made to keep the last of the updates that a scatter sets in one place."""
-        if not self.is_parallel or node.op != "scatter" or dict(node.attributes)["mode"] != "set":
+        # A GPU makes a scatter's writes all at once.
+        if not self.is_for_gpu or node.op != "scatter" or dict(node.attributes)["mode"] != "set":
             return kernel
         key, count = dict(node.attributes)["key"], len(node.inputs) - 2
 
@@ -155,6 +163,12 @@ class Stager:
 
         gradients, (results, watch.failure) = jax.grad(objective, has_aux=True)(operands[:varied])
         return [*gradients, *results]
+
+
+def _in_float64(kernel: Kernel, *operands: Array) -> Array:
+    result = kernel(*[x.astype(dtypes.float64) for x in operands])
+    # Without a step in between, LLVM sees through the casts and divides in float32 after all.
+    return (result * 2 * 0.5).astype(dtypes.float32)
 
 
 def _without_repeats(indices: Sequence[Array], sizes: list[int]) -> Sequence[Array]:

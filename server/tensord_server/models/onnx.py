@@ -104,11 +104,11 @@ def _open_on_gpu(path: Path, model: Path | bytes, options: Any) -> Any:
     """None unless ONNX Runtime's CUDA build is installed, and works."""
     if _CUDA not in ort.get_available_providers():
         return None
-    # It finds NVIDIA's libraries in their Python packages only this way, and prints what it misses.
-    with contextlib.redirect_stdout(sys.stderr):
-        ort.preload_dlls()
     providers = [(_CUDA, _CUDA_OPTIONS), _CPU]
     try:
+        # It finds NVIDIA's libraries in Python packages only this way, and prints what it misses.
+        with contextlib.redirect_stdout(sys.stderr):
+            ort.preload_dlls()
         session = ort.InferenceSession(model, options, providers, enable_fallback=0)
     except Exception as error:
         _log.warning("%s runs on the CPU: %s", path.name, _cause(error))
