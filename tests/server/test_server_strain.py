@@ -76,3 +76,20 @@ def test_health_answers_with_every_worker_busy_100_streams_open_and_a_model_load
         assert checks
         assert [load.exception() for load in loads] == [None] * 3
         assert Scrape(server)("queued", queue="worker")
+
+
+@pytest.mark.slow
+def test_a_flood_of_quick_unary_calls_does_not_keep_out_other_methods(tmp_path):
+    with (
+        Server(tmp_path) as server,
+        Runtime(server.address) as flooder,
+        grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)]) as other,
+    ):
+        s, run = flooder.session(compile="never"), RuntimeStub(flooder.channel).Run
+        nodes = [node("ones", shape=(30_000,)), node("cos", 0), node("max", 1)]
+        request = pb.RunRequest(session=s.id, graph=pb.Graph(nodes=nodes, outputs=[2]))
+        run(request)
+        calls = [run.future(request) for _ in range(2000)]
+        for _ in range(10):
+            RuntimeStub(other).ListSessions(pb.ListSessionsRequest())
+        assert sum(not call.done() for call in calls) > 100

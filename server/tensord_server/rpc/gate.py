@@ -133,3 +133,10 @@ def _request_id(headers: Mapping[str, str]) -> str:
 
 async def _abort(rpc: Rpc, error: Error) -> NoReturn:
     await rpc.abort(error.code, encode_error(error).message)
+
+
+def add_service(server: grpc.aio.Server, name: str, handlers: dict[str, Handler]) -> None:
+    # In gRPC, each registered method has its own line of new calls, so a flood of one leaves the
+    # others open. Older versions ignore that, and use the generic handlers.
+    server.add_registered_method_handlers(name, handlers)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])

@@ -14,7 +14,7 @@ from tensord_server.rpc.actions import Actions
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.commands import Commands
 from tensord_server.rpc.execute import Stream
-from tensord_server.rpc.gate import Ending, Gate, Rpc, headers_of
+from tensord_server.rpc.gate import Ending, Gate, Rpc, add_service, headers_of
 from tensord_server.rpc.lookups import ReplicaCommands
 from tensord_server.rpc.shortcut import Shortcuts
 from tensord_server.rpc.span import Span
@@ -37,9 +37,7 @@ class Runtime:
         handlers = self._unary.handlers()
         handlers["Execute"] = self._gate.stream("execute", self._execute)
         handlers["OpenShortcut"] = self._gate.unary("unary", "open_shortcut", self._open_shortcut)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
-        )
+        add_service(server, SERVICE.full_name, handlers)
 
     async def _execute(self, rpc: Rpc, caller: Caller, ending: Ending) -> None:
         with contextlib.suppress(grpc.aio.BaseError):  # The client went away.
