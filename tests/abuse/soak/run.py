@@ -20,7 +20,7 @@ _PROCESSES = 8
 _SECONDS_A_KILL = 10
 # The share of the run in which caches and pools may fill, and how much may change after it.
 _WARM_UP, _TOLERANCE = 0.25, 0.10
-# Single samples catch steps under way and killed clients, so the medians of periods are compared.
+# Single samples catch steps under way, so the medians of periods are compared.
 _PERIODS = 5
 
 
@@ -61,11 +61,13 @@ def soak(folder, seconds, clients, pause):
 
 def _drive(server, folder, seconds, clients, pause):
     spawn = multiprocessing.get_context("spawn")
-    sent, answered, done = (spawn.RawArray("q", clients * n) for n in (1, 1, len(ACTIVITIES)))
-    stage = Stage(server.address, folder, pause, sent, answered, done, spawn.RawValue("b"))
+    arrays = [spawn.RawArray("q", clients * n) for n in (1, 1, 1, len(ACTIVITIES))]
+    stage = Stage(server.address, folder, pause, *arrays, spawn.RawValue("b"))
+    done = stage.done
 
     def start(place):
         numbers = range(place * clients // _PROCESSES, (place + 1) * clients // _PROCESSES)
+        stage.is_present[numbers.start : numbers.stop] = [False] * len(numbers)
         process = spawn.Process(target=crowd, args=(stage, numbers), daemon=True)
         process.start()
         return process
@@ -76,16 +78,20 @@ def _drive(server, folder, seconds, clients, pause):
         for second in itertools.count(1):
             time.sleep(1)
             assert all(p.is_alive() for p in processes), "a client failed; its error is above"
+            if second % 60 == 0:
+                now = gauges.of_process(server)
+                print(f"{second // 60} min: {sum(done)} activities, {now}", flush=True)
+            # Only samples with the same number of connections can be compared.
+            if not all(stage.is_present):
+                continue
             samples.append(gauges.of_process(server))
-            if time.monotonic() > started + seconds:
+            if time.monotonic() > started + seconds and len(samples) >= 2 * _PERIODS:
                 break
-            if second % _SECONDS_A_KILL == 0:
+            if len(samples) % _SECONDS_A_KILL == 0:
                 victim = processes[place := kills % _PROCESSES]
                 victim.kill()
                 victim.join()
                 processes[place], kills = start(place), kills + 1
-            if second % 60 == 0:
-                print(f"{second // 60} min: {sum(done)} activities, {samples[-1]}", flush=True)
         stage.is_over.value = True
         for process in processes:
             process.join(PATIENCE_SECONDS)

@@ -34,6 +34,8 @@ class Stage(NamedTuple):
     # By client: how many steps it has sent to its durable session, and how many were answered.
     sent: Any
     answered: Any
+    # By client: whether it has connected since it was last killed.
+    is_present: Any
     # By client and activity: how many went right.
     done: Any
     is_over: Any
@@ -67,6 +69,7 @@ class User:
 
     def live(self):
         activities, weights = list(ACTIVITIES), list(ACTIVITIES.values())
+        self.stage.is_present[self.number] = True
         while not self.stage.is_over.value:
             time.sleep(self.dice.uniform(0, 2 * self.stage.pause))
             (chosen,) = self.dice.choices(range(len(activities)), weights)
