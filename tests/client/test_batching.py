@@ -5,6 +5,7 @@ Whether batches stay is decided by the clock, so these tests look at the calls t
 
 import contextlib
 import itertools
+import types
 import uuid
 
 import numpy as np
@@ -170,6 +171,34 @@ def test_a_bad_index_fails_only_its_call_which_writes_nothing(client, forks, bod
 
     warm_up(client, step, sessions)
     until_batched(client, fail_in_one, 7)
+
+
+@pytest.mark.parametrize(
+    ("speedups", "count", "size"),
+    [
+        ({2: 1.5, 16: 4}, 16, 16),
+        ({2: 1.5}, 16, 2),
+        ({2: 1.5, 16: 0.8}, 16, None),
+        ({2: 1.1}, 2, None),
+    ],
+)
+def test_a_size_is_used_only_where_it_clearly_beats_single_calls(speedups, count, size):
+    from tensord_server.engine.batches import Batches
+    from tensord_server.engine.cache import BATCH_LEAD, Entry
+    from tensord_server.engine.signature import Signature
+    from tensord_server.engine.trial import Trial
+
+    single, entries = Entry(Signature("", "", "step", ()), "", ""), {}
+    for n, speedup in speedups.items():
+        signature, trial = (
+            single.signature.batched(n, ()),
+            Trial("unbatched", "batched", BATCH_LEAD),
+        )
+        while not trial.is_decided:
+            trial.record(tier := trial.next_tier(), speedup if tier == "unbatched" else 1)
+        entries[signature.key] = Entry(signature, "", "", compiled=object(), trial=trial)
+    best = Batches(None, single, (), types.SimpleNamespace(entries=entries), None).best(count)
+    assert (best and best[0]) == size
 
 
 @pytest.mark.slow

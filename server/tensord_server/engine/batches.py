@@ -63,11 +63,16 @@ class Batches:
 
     def best(self, count: int) -> tuple[int, Entry] | None:
         """The size for this many calls, unless they are faster one by one."""
+        if count < 2:
+            return None
+        entries, fitting = self._entries(), _size_for(count)
+        if (entry := entries.get(fitting)) and entry.compiled and entry.tier != "batched":
+            # If it lost, so would smaller batches in turn: single calls can use several cores.
+            return None if entry.trial.is_decided else (fitting, entry)
         best, most = None, 1.0
-        for size, entry in self._entries().items() if count > 1 else ():
-            if entry.compiled and size == _size_for(count) and not entry.trial.is_decided:
-                return size, entry
-            if (gain := entry.trial.speedup * min(count / size, 1)) > most:
+        for size, entry in entries.items():
+            gain = entry.trial.speedup * min(count / size, 1)
+            if gain > most and entry.tier == "batched":
                 best, most = (size, entry), gain
         return best
 

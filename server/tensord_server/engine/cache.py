@@ -35,6 +35,9 @@ CHURN_COMPILES = 8
 SETTLED_CALLS = 32
 SETTLED_SECONDS = 60.0
 
+# Batches must be this many times faster, since their calls also wait for each other.
+BATCH_LEAD = 1.2
+
 # JAX keeps what it traced for thousands of shapes. Executables don't need that.
 _BUILDS_A_SWEEP = 128
 
@@ -124,7 +127,7 @@ class CompileCache:
         """Starts to compile an executable for several calls, in the background."""
         entry = self.lookup(signature, tenant)
         entry.miss, entry.batch = "calls were waiting together", batch
-        entry.trial = Trial("unbatched", "batched")
+        entry.trial = Trial("unbatched", "batched", BATCH_LEAD)
         entry.trial.is_running = True
         self.compile(entry, plan, Counter(), background=True)
         return entry

@@ -11,8 +11,11 @@ _CLEAR_LEAD = 3.0
 
 
 class Trial:
-    def __init__(self, incumbent: Tier = "interpreter", challenger: Tier = "compiled") -> None:
-        self._incumbent, self._challenger = incumbent, challenger
+    def __init__(
+        self, incumbent: Tier = "interpreter", challenger: Tier = "compiled", lead: float = 1
+    ) -> None:
+        """The challenger wins if it is `lead` times as fast."""
+        self._incumbent, self._challenger, self._lead = incumbent, challenger, lead
         self._times: dict[Tier, list[float]] = {incumbent: [], challenger: []}
         # The incumbent's best time before there was an executable. A compile may have been
         # competing with it for the processor, so it settles only a clear case.
@@ -41,7 +44,7 @@ class Trial:
             return
         if len(old) >= _CALLS or (len(old) >= 2 and min(old) > _CLEAR_LEAD * _typical(new)):
             self.speedup = _typical(old) / _typical(new)
-            self.decide(self._challenger if self.speedup >= 1 else self._incumbent)
+            self.decide(self._challenger if self.speedup >= self._lead else self._incumbent)
         elif min(new) > _CLEAR_LEAD * self._before and len(new) >= _CALLS // 2:
             self.decide(self._incumbent)
 
