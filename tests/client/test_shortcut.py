@@ -11,7 +11,7 @@ import pytest
 
 import tensord as td
 from proxy import Proxy
-from servers import Server, port_of, wait_until
+from servers import PATIENCE_SECONDS, Server, port_of, wait_until
 from tensord.v1 import runtime_pb2 as pb
 from tensord.v1.runtime_pb2_grpc import RuntimeStub
 
@@ -88,6 +88,25 @@ def test_a_forked_child_does_not_keep_a_dead_client_s_session(client):
         id_ = parent.stdout.readline().strip()
         assert id_
         wait_until(lambda: id_ not in [info.id for info in client.sessions()])
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_uploads_stays_a_keyboard_interrupt_and_strands_no_thread(client):
+    script = f"""if True:
+        import contextlib, random, signal, sys, time, numpy as np, tensord as td
+        s, x = td.connect({client.address!r}).session(), np.ones(200_000)
+        threads = len(sys._current_frames())
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(2000):
+            s["x"] = x[:1]
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+                s["x"] = x
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        while len(sys._current_frames()) > threads:
+            time.sleep(0.01)"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE_SECONDS)
 
 
 def test_it_needs_the_token_drains_and_comes_back_after_a_restart(tmp_path):

@@ -1,11 +1,11 @@
 """The client's end of a shortcut, which it takes when the server is on the same machine."""
 
+import _thread
 import contextlib
 import ipaddress
 import os
 import socket
 import sys
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +81,8 @@ class Shortcut:
         self._is_cancelled = False
 
     def __del__(self) -> None:
-        self._socket.close()
+        if hasattr(self, "_socket"):  # Unless making it failed, or was interrupted.
+            self._socket.close()
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -107,7 +108,8 @@ class Shortcut:
             return True
         # The caller must be free to read, since the server may be waiting for that.
         rest = memoryview(b"".join(parts))[sent:], attachments, progress
-        threading.Thread(target=self._finish, args=rest, name="tensord_send", daemon=True).start()
+        # `Thread.start` waits on a lock, where Ctrl-C can strand the thread or turn into an error.
+        _thread.start_new_thread(self._finish, rest)
         return False
 
     def _finish(
