@@ -1,6 +1,7 @@
 """What stays right while the server is busy."""
 
 import contextlib
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,3 +94,27 @@ def test_a_flood_of_quick_unary_calls_does_not_keep_out_other_methods(tmp_path):
         for _ in range(10):
             RuntimeStub(other).ListSessions(pb.ListSessionsRequest())
         assert sum(not call.done() for call in calls) > 100
+
+
+@pytest.mark.slow
+def test_a_flood_of_unary_calls_to_one_session_meets_the_backlog_s_limit(tmp_path):
+    with Server(tmp_path, max_queued=100) as server, Runtime(server.address) as runtime:
+        s, run = runtime.session(compile="never"), RuntimeStub(runtime.channel).Run
+        nodes = [node("ones", shape=(300_000,)), node("cos", 0), node("max", 1)]
+        request = pb.RunRequest(session=s.id, graph=pb.Graph(nodes=nodes, outputs=[2]))
+        # Long enough for the session to count as alone.
+        end = time.monotonic() + 1.5
+        while time.monotonic() < end:
+            run(request)
+        codes = {call.code() for call in [run.future(request) for _ in range(400)]}
+        assert codes == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+
+
+@pytest.mark.slow
+def test_a_health_watch_is_told_of_the_shutdown_and_does_not_hold_it_up(tmp_path):
+    with Server(tmp_path) as server, grpc.insecure_channel(server.address) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        assert server.stop() == 0
+        # A watch that was cut off at the limit would end with an error.
+        assert [x.status for x in watch] == [health_pb2.HealthCheckResponse.NOT_SERVING]

@@ -29,7 +29,8 @@ MODES = ("auto", "strict", "never")
 
 # A hop to a worker thread and back costs about 0.1 ms, so steps known to be quick stay on the loop.
 QUICK_SECONDS = 0.001
-# While only one session has been running steps, a longer one on the loop holds up nobody.
+# While only one session on one stream has been running steps, a longer one on the loop holds up
+# nobody. That is never so for unary calls: more of them may be waiting unseen, inside gRPC.
 _ALONE_QUICK_SECONDS = 0.02
 _ALONE_AFTER_SECONDS = 1.0
 # A step that had to wait starts only if its caller has this many times its last duration left.
@@ -46,7 +47,8 @@ class Engine:
         self._workers = Workers(threads, "step", ignore_float_errors)
         self._lanes = Lanes(cache, self._workers)
         ignore_float_errors()
-        self._last_caller: object = None
+        self._last_session: object = None
+        self._last_demand: Demand | None = None
         self._alone_from = 0.0
 
     def demand(self, tenant: str, seconds: float | None = None) -> Demand:
@@ -154,8 +156,9 @@ class Engine:
         tier: Tier = "compiled" if compiled else "interpreter"
         overwritten = compiled.donated if compiled else plan.patched_in_place
         needed = (compiled or plan).peak_bytes
-        if counters is not self._last_caller:
-            self._last_caller, self._alone_from = counters, time.monotonic() + _ALONE_AFTER_SECONDS
+        if counters is not self._last_session or demand is not self._last_demand:
+            self._last_session, self._last_demand = counters, demand
+            self._alone_from = time.monotonic() + _ALONE_AFTER_SECONDS
         if self._is_quick(runnable, tier, compiled, inputs, overwritten):
             claimed, copied_bytes = _claim(inputs, overwritten)
             memory.check(needed + copied_bytes, plan)

@@ -13,6 +13,7 @@ from tensord_server.engine.demand import Backlog
 from tensord_server.engine.disk import DiskCache
 from tensord_server.engine.engine import Engine
 from tensord_server.engine.gpu import find_gpu
+from tensord_server.rpc.health import Health
 from tensord_server.rpc.inference.reflection import pool_with
 from tensord_server.rpc.inference.service import PUBLIC_NAME, Inference
 from tensord_server.rpc.listener import Listener
@@ -29,6 +30,7 @@ from tensord_server.telemetry.exposition import Levels, exposition
 _DRAIN_SECONDS = 25
 # A replica goes on serving this long after it says that it is stopping, so that its proxy notices.
 _NOTICE_SECONDS = 1.5
+_WATCH_SECONDS = 0.1
 
 
 @contextlib.asynccontextmanager
@@ -74,7 +76,7 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
         await runtime.shortcuts.listen(listener.address)
     inference = Inference(registry, library, engine, gate)
     inference.add_to(server)
-    checks = health.aio.HealthServicer()
+    checks = Health()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     await checks.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     names = [SERVICE.full_name, PUBLIC_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -92,6 +94,8 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
         if store.is_shared:
             await asyncio.sleep(_NOTICE_SECONDS)
         gate.drain()
+        # Once they have been told that it is not serving.
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, checks.end_watches)
         await asyncio.gather(server.stop(_DRAIN_SECONDS), runtime.shortcuts.drain(_DRAIN_SECONDS))
         engine.close()
         await store.close()

@@ -12,7 +12,7 @@ from tensord.ir.errors import Error, FailedPreconditionError, InvalidArgumentErr
 from tensord_server.engine.engine import Engine
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.census import parsed_bytes
-from tensord_server.rpc.gate import Ending, Gate, Handler, Rpc
+from tensord_server.rpc.gate import Ending, Gate, Handler, Rpc, add_service
 from tensord_server.rpc.inference import descriptions
 from tensord_server.rpc.inference.calls import Answer, Calls
 from tensord_server.rpc.inference.stream import Stream
@@ -40,9 +40,7 @@ class Inference:
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {m.name: self._handler(m) for m in SERVICE.methods if not m.client_streaming}
         handlers["ModelStreamInfer"] = self._gate.stream("inference", self._stream)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(PUBLIC_NAME, handlers)]
-        )
+        add_service(server, PUBLIC_NAME, handlers)
 
     def _handler(self, method: MethodDescriptor) -> Handler:
         name = re.sub("(?=[A-Z])", "_", method.name).lower()

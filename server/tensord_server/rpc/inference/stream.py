@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import time
 from typing import Any
 
 import grpc
 
 from tensord.wire.errors import encode_error
 from tensord_server.engine.demand import Demand
+from tensord_server.engine.turns import TURN_SECONDS
 from tensord_server.rpc.auth import Caller
 from tensord_server.rpc.gate import Ending
 from tensord_server.rpc.inference.calls import Answer, Calls
@@ -62,10 +64,15 @@ class Stream:
 
     async def _read(self) -> bool:
         """Whether it took every request that the client had."""
+        turns = self._demand.turns
         while isinstance(data := await self._rpc.read(), bytes):
+            if turns.spent > TURN_SECONDS:
+                await turns.wait()
             if not self._is_accepting:
                 return False
+            start = time.monotonic()
             self._accept(data)
+            turns.spent += time.monotonic() - start
             while self._unanswered >= MAX_UNANSWERED or self._held_bytes >= MAX_HELD_BYTES:
                 await self._next_answer()
         return True
