@@ -17,7 +17,8 @@ def sessions(address: Address = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     with connected(address) as client:
         listed = client.sessions()
     if as_json:
-        return print_json([*map(dataclasses.asdict, listed)])
+        # `tensord top` has the counters.
+        return print_json([{k: v for k, v in vars(s).items() if k != "counters"} for s in listed])
     rows = [
         (
             s.name or "",

@@ -38,6 +38,9 @@ SETTLED_SECONDS = 60.0
 # Batches must be this many times faster, since their calls also wait for each other.
 BATCH_LEAD = 1.2
 
+# With this many of a tenant's compiles unfinished, a recurring signature asks again later.
+_MAX_PENDING = 64
+
 # JAX keeps what it traced for thousands of shapes. Executables don't need that.
 _BUILDS_A_SWEEP = 128
 
@@ -106,6 +109,7 @@ class CompileCache:
         self._families: cachetools.LRUCache[str, _Family] = cachetools.LRUCache(remembered)
         self._evicted: cachetools.LRUCache[str, None] = cachetools.LRUCache(remembered)
         self._awaited = Workers(threads, "compile")
+        self._pending: Counter[str] = Counter()
         self._builds = itertools.count(1)
         self._background = Workers(1, "background-compile")
 
@@ -142,7 +146,7 @@ class CompileCache:
         return self._families.setdefault(signature.family, _Family(signature))
 
     def compile_if_recurring(self, entry: Entry, plan: Plan, counters: Counter[str]) -> None:
-        if entry.hits and entry.compiling is None:
+        if entry.hits and entry.compiling is None and self._pending[entry.tenant] < _MAX_PENDING:
             family = self._family(entry.signature)
             if entry.hits >= SETTLED_CALLS or not family.is_churning:
                 family.compiles += 1
@@ -158,6 +162,8 @@ class CompileCache:
         """
         if entry.compiling is None:
             task = asyncio.ensure_future(self._compile(entry, plan, counters, background))
+            self._pending[entry.tenant] += 1
+            task.add_done_callback(lambda _: self._pending.subtract([entry.tenant]))
             entry.compiling = asyncio.ensure_future(asyncio.wait([task], timeout=self.max_seconds))
         return entry.compiling
 
