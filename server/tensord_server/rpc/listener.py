@@ -21,6 +21,8 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Else a second server would silently share the port.
     ("grpc.so_reuseport", 0),
+    # In seconds. By default gRPC cancels a new call that has waited 30, whatever its deadline.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     # Finds clients that vanished without closing their socket, so that their sessions can expire.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),

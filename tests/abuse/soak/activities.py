@@ -322,7 +322,7 @@ def cancelled_calls(user):
         calls[1].cancel()
         codes = [call.code().name for call in calls]
         assert {*codes[:3]} <= {"OK", "CANCELLED", "DEADLINE_EXCEEDED"}, codes
-        assert codes[3] == "OK", codes
+        assert codes[3] == "OK", calls[3].debug_error_string()
         a, b = td.stack([s["a"], s["b"]]).tolist()
         assert codes.count("OK") <= a == b <= len(calls)
 
