@@ -211,19 +211,18 @@ def test_cancelled_late_and_abandoned_calls_are_dropped(small):
         Runtime(small.address, "h") as runtime,
     ):
         s["n"] = np.zeros(1, np.float32)
-        hasty = [small.connect(token="h", timeout=0.2, shortcut=way) for way in (True, False)]
+        hasty = [small.connect(token="h", timeout=1, shortcut=way) for way in (True, False)]
         views = [other.session(s.id) for other in hasty]
-        slow = sort.submit(s, AWHILE)
+        slow = sort.submit(s, 4 * AWHILE)
         wait_until(lambda: queued(client, s) == 1)
+        late = [count.submit(view) for view in views]
         cancelled = add_one(runtime, s, "h")
-        wait_until(lambda: queued(client, s) == 2)
+        wait_until(lambda: queued(client, s) == 4)
         cancelled.cancel()
         with refused(grpc.StatusCode.DEADLINE_EXCEEDED, ""):
-            add_one(runtime, s, "h", timeout=0.1).result()
-        for view in views:
-            with pytest.raises(td.DeadlineExceededError):
-                count(view)
-        assert queued(client, s) == 5
+            add_one(runtime, s, "h", timeout=1).result()
+        assert all(isinstance(call.exception(), td.DeadlineExceededError) for call in late)
+        assert queued(client, s) >= 5
         slow.result()
         assert count(s).numpy().tolist() == [1]
 

@@ -85,7 +85,7 @@ class Batches:
 
     async def _settle(self, compiled: CompiledBatch, seats: list[Seat]) -> None:
         try:
-            async with self._workers.turns[self._tenant]:
+            async with self._workers.places[self._tenant]:
                 admitted = [seat for seat in seats if _is_admitted(seat, compiled)]
                 if len(admitted) > 1:
                     await self._run(compiled, admitted)

@@ -44,7 +44,7 @@ class Engine:
         self, memory: Budget, backlog: Backlog, cache: CompileCache, threads: int, max_work: float
     ) -> None:
         self.memory, self.backlog, self.cache, self._max_work = memory, backlog, cache, max_work
-        self._workers = Workers(threads, "step", ignore_float_errors)
+        self._workers = Workers(threads, "step", ignore_float_errors, spare=2)
         self._lanes = Lanes(cache, self._workers)
         ignore_float_errors()
         self._last_session: object = None
@@ -62,11 +62,11 @@ class Engine:
         return self._workers.run(tenant, work, *arguments)
 
     @contextlib.asynccontextmanager
-    async def turn(self, demand: Demand, seconds: float) -> AsyncIterator[None]:
+    async def place(self, demand: Demand, seconds: float) -> AsyncIterator[None]:
         """Waits until the tenant has a thread for a step that last took this long, or drops it."""
-        turns = self._workers.turns[demand.tenant]
-        must_wait, entered = turns.locked(), WORKER_QUEUE.enter()
-        async with turns:
+        places = self._workers.places[demand.tenant]
+        must_wait, entered = places.locked(), WORKER_QUEUE.enter()
+        async with places:
             WORKER_QUEUE.leave(entered)
             # Under overload, the first in line is always about to miss its deadline.
             demand.check(_MARGIN * seconds if must_wait and seconds < math.inf else 0)
@@ -165,7 +165,7 @@ class Engine:
             computed, seconds = _timed(work, inputs, claimed, memory)
         else:
             memory.check(needed, plan)
-            async with self.turn(demand, runnable.seconds[tier]):
+            async with self.place(demand, runnable.seconds[tier]):
                 claimed, copied_bytes = _claim(inputs, overwritten)
                 memory.reserve(needed + copied_bytes, plan)
                 lent = list(inputs)

@@ -13,14 +13,17 @@ T = TypeVar("T")
 
 
 class Workers:
-    def __init__(self, threads: int, name: str, setup: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, threads: int, name: str, setup: Callable[[], None] | None = None, *, spare: int = 0
+    ) -> None:
+        """The `spare` threads are for work that takes no place, so it need not wait for steps."""
         # The pool under None is for the server's own work.
         self._pools: dict[str | None, ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(threads, name, setup)
+            lambda: ThreadPoolExecutor(threads + spare, name, setup)
         )
         # A step waits for one of these rather than in the pool, where it could not be dropped and
         # would hold its memory meanwhile.
-        self.turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+        self.places: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
 
     def run(self, tenant: str | None, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._pools[tenant].submit(work, *arguments))

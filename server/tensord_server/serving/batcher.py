@@ -68,7 +68,7 @@ class Batcher:
         work = network or self._network
         if self._is_quick(inputs, nbytes):
             return self._timed(work, inputs, nbytes)
-        async with self._engine.turn(demand, self._last[0]):
+        async with self._engine.place(demand, self._last[0]):
             return await self._engine.in_thread(
                 self._timed, work, inputs, nbytes, tenant=demand.tenant
             )
