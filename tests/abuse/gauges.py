@@ -12,8 +12,10 @@ from servers import PATIENCE_SECONDS
 
 def of_process(server):
     process = psutil.Process(server.process.pid)
+    memory = process.memory_info()
     return {
-        "resident MiB": process.memory_info().rss >> 20,
+        # Without the pages of its libraries, which the system takes and gives back as it likes.
+        "private MiB": (memory.rss - memory.shared) >> 20,
         "threads": process.num_threads(),
         "descriptors": process.num_fds(),
     }
