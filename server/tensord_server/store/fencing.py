@@ -43,6 +43,7 @@ def _statement(rows: str, column: str) -> str:
 _SWAP_MANY = _statement("unnest({})", "%b::{}[]")
 # Arrays cost both sides time that a lone step, whose client is waiting for it, can be spared.
 _SWAP_ONE = _statement("(VALUES ({}))", "%b::{}")
+_COMPARE_ONE = "SELECT session FROM heads WHERE session = %b::text AND version = %b::int8"
 
 
 def last_version(commits: Sequence[Commit]) -> int:
@@ -62,6 +63,8 @@ def swap(
         claims.append((log.session, base, version, log.writer, writes))
         if add_records:
             rows += [record_row(log.session, commit.record) for commit in commits if commit.record]
+    if len(claims) == 1 and not writes:
+        return _COMPARE_ONE, [log.session, base]
     if len(claims) == len(rows) == 1:
         return _SWAP_ONE, [*claims[0], replica, *rows[0]]
     return _SWAP_MANY, [*_columns(claims, "claims"), replica, *_columns(rows, "records")]

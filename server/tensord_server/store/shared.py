@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from tensord.ir.errors import Error, FailedPreconditionError, UnavailableError
 from tensord_server.store import fencing, postgres, schema
 from tensord_server.store.changes import Commit, ConflictError, DoubtError
+from tensord_server.store.quick import QuickConnection
 from tensord_server.store.reader import Reader
 from tensord_server.store.shared_writer import SharedWriter
 from tensord_server.store.store import READ_THREADS, Batch, Store, by_log
@@ -43,7 +44,7 @@ class SharedStore(Store):
         reader = Reader(database.engine.connect, database.translate)
         super().__init__(SharedWriter(database.engine), reader, database.translate)
         # Small commits go from the event loop, which spares them the hop to the writer's thread.
-        self._quick: psycopg.AsyncCursor[tuple[str]] | None = None
+        self._quick: QuickConnection | None = None
         self._snapshots = asyncio.Semaphore(READ_THREADS)
         # By session: how many times in a row this replica's work on it has been in vain.
         self._losses: cachetools.LRUCache[str, int] = cachetools.LRUCache(4096)
@@ -160,17 +161,16 @@ class SharedStore(Store):
     async def _try(self, groups: list[list[Commit]]) -> set[str]:
         if not all(c.is_plain or c.is_check for commits in groups for c in commits):
             return await self._call(self._writer.commit_current, groups)
-        if self._quick is None or self._quick.connection.closed:
-            self._quick = (await self._database.connect_async()).cursor(binary=True)
+        if self._quick is None or self._quick.is_closed:
+            self._quick = QuickConnection(await self._database.connect_async())
         swap = fencing.swap(groups, self._writer.replica, add_records=True)
-        await self._quick.execute(*swap, prepare=True)
-        return {session for (session,) in await self._quick.fetchall()}
+        return await self._quick.texts(*swap)
 
     async def close(self) -> None:
         self._sweeping.cancel()
         await super().close()
         if self._quick is not None:
-            await self._quick.connection.close()
+            self._quick.close()
         self._database.engine.dispose()
 
 
