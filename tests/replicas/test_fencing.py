@@ -102,6 +102,15 @@ def test_forks_loans_listings_and_published_parents_are_current(a, b, pair):
     assert list(a.session("both")) == ["n", "more"]
 
 
+def test_a_fork_has_the_steps_that_were_submitted_to_its_parent(client):
+    parent = client.session("parent")
+    parent["n"] = 0
+    for number, (name, source) in enumerate([(None, parent), ("fork", "parent")], 1):
+        for _ in range(300):
+            count.submit(parent)
+        assert int(client.session(name, parent=source)["n"]) == 300 * number
+
+
 def test_unary_calls_are_fenced_too(cluster, pair):
     _, fresh = pair
 

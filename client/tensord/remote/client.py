@@ -74,6 +74,10 @@ class Client:
             compile=compile,
         )
         is_pinned = self._router.is_pinned(request.parent)
+        if parent is not None and not is_pinned:
+            self._router.catch_up(
+                parent.name or parent.id if isinstance(parent, Session) else parent
+            )
         if name and is_pinned:
             # Only the parent's replica can make it. From then on, any can load it.
             with self._router.holding(request.parent) as connection:

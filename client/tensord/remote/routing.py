@@ -49,6 +49,9 @@ class Router:
         """Whether the session can be reached only through its own connection."""
         return False
 
+    def catch_up(self, reference: str) -> None:
+        """Sees to it that any command sent from now on comes after this session's so far."""
+
     def connections(self) -> list[Connection]:
         return [self.main]
 
@@ -96,6 +99,10 @@ class ReplicaRouter(Router):
 
     def is_pinned(self, reference: str) -> bool:
         return not routes.is_for_names(routes.key_of(reference))
+
+    def catch_up(self, reference: str) -> None:
+        if (route := self._routes.get(routes.key_of(reference))) is not None:
+            route.drain()
 
     def connections(self) -> list[Connection]:
         """The main one is last, since it closes the channel."""
