@@ -133,64 +133,25 @@ class Commands:
         deliver: Deliver,
     ) -> None:
         sequence, client = command.sequence, context.client
-        visitor = session.visitors.get(client)
-        is_repeat = visitor is not None and sequence <= visitor.sequence
-        needs_variables = action not in NEED_NO_VARIABLES and (action or command.pins)
-        if (journal := session.journal) is None:
-            pass
-        elif is_repeat or action in _WAIT_FOR_COMMITS or journal.log.error:
-            # These must not fail with a commit that they have no part in.
-            await self._durability.settle(session)
-            is_repeat = visitor is not None and sequence <= visitor.sequence
-        elif context.is_resent:
-            # It may have applied on another replica.
-            await self._durability.verify(session)
-        if session.fate is not None or (
-            needs_variables and not is_repeat and not session.is_resident
-        ):
+        needs_variables = action not in NEED_NO_VARIABLES and bool(action or command.pins)
+        if session.name or session.fate is not None:
             try:
-                await self._registry.wake(session)
+                await self._catch_up(sequence, action, context, session, needs_variables)
             except Exception as error:
                 return deliver(self._not_run(command, context, error))
-            visitor = None
-        visitor = context.visitor = visitor or self._registry.clients.visitor(session, client)
-        if sequence <= visitor.sequence:
-            used = FailedPreconditionError(f"sequence {sequence} is not above {visitor.sequence}")
-            return deliver(
-                visitor.replies.get(sequence) or failure(sequence, context.span.fail(used))
-            )
+        visitor = session.visitors.get(client) or self._registry.clients.visitor(session, client)
+        context.visitor = visitor
+        if (packet := _reply_without_running(command, action, context, visitor)) is not None:
+            return deliver(packet)
         # Until a session is loaded, we don't know which commands it has applied.
         is_recorded = session.is_resident
-        demand = context.demand
-        try:
-            demand.check()
-            _let_go(command, visitor)
-            if demand.memory.is_overdrawn and action not in NEED_NO_VARIABLES:
-                demand.memory.check_overdraft("keeping the reply")
-        except Error as error:
-            # Not recorded, so a resend may still run it.
-            return deliver(failure(sequence, context.span.fail(error)))
         undo = None
         if session.journal is not None and self._registry.replica:
             # For when the session is unloaded, as later commands may be running until then.
             undo = functools.partial(session.journal.undo.append, visitor.checkpoint())
         try:
             _prepare(command, session, visitor)
-            reply = pb.Reply()
-            reply.sequence = sequence
-            context.mode = check_mode(command.compile)
-            context.charge = None
-            if type(work) is Call:
-                await work.perform(self._engine, context, session, reply)
-            elif isinstance(work, Error):
-                raise work
-            elif action is None:
-                visitor.opens = visitor.opens or 1
-            else:
-                request = getattr(command, action)
-                response = await getattr(self._actions, action)(context, session, request)
-                _set_response(reply, action, response)
-            packet = _packet(reply, context)
+            packet = await self._perform(command, action, context, session, work)
         except DroppedError as error:
             return deliver(failure(sequence, context.span.fail(error)))
         except ConflictError:
@@ -203,16 +164,64 @@ class Commands:
         if action == "delete_session" and session.fate is not None:
             self._deletions.append((client, sequence))
         if is_recorded:
-            packet = visitor.record(sequence, packet, demand.memory)
+            packet = visitor.record(sequence, packet, context.demand.memory)
         session.last_used = time.monotonic()
         if session.journal is None or not is_recorded:
             return deliver(packet)
         answer = functools.partial(self._answer, command, context, packet, deliver, undo)
-        if commit := self._durability.end_job(
-            session, answer, client, reveals=bool(needs_variables)
-        ):
+        if commit := self._durability.end_job(session, answer, client, reveals=needs_variables):
             await commit
         return None
+
+    async def _catch_up(
+        self,
+        sequence: int,
+        action: str | None,
+        context: Context,
+        session: Session,
+        needs_variables: bool,
+    ) -> None:
+        """Brings a session as far up to date as this command needs. It raises if that is gone."""
+
+        def is_repeat() -> bool:
+            visitor = session.visitors.get(context.client)
+            return visitor is not None and sequence <= visitor.sequence
+
+        if (journal := session.journal) is not None:
+            if is_repeat() or action in _WAIT_FOR_COMMITS or journal.log.error:
+                # These must not fail with a commit that they have no part in.
+                await self._durability.settle(session)
+            elif context.is_resent:
+                # It may have applied on another replica.
+                await self._durability.verify(session)
+        must_load = needs_variables and not session.is_resident and not is_repeat()
+        if must_load or session.fate is not None:
+            await self._registry.wake(session)
+
+    async def _perform(
+        self,
+        command: pb.Command,
+        action: str | None,
+        context: Context,
+        session: Session,
+        work: Call | Error | None,
+    ) -> Packet:
+        reply = pb.Reply()
+        reply.sequence = command.sequence
+        context.mode = check_mode(command.compile)
+        context.charge = None
+        if type(work) is Call:
+            await work.perform(self._engine, context, session, reply)
+        elif isinstance(work, Error):
+            raise work
+        elif action is None:
+            assert context.visitor is not None
+            context.visitor.opens = context.visitor.opens or 1
+        else:
+            request = getattr(command, action)
+            response = await getattr(self._actions, action)(context, session, request)
+            _set_response(reply, action, response)
+        return _packet(reply, context)
 
     def _answer(
         self,
@@ -247,6 +256,24 @@ class Commands:
             reply.delete_session.SetInParent()
             return _packet(reply, context)
         return failure(command.sequence, context.span.fail(error))
+
+
+def _reply_without_running(
+    command: pb.Command, action: str | None, context: Context, visitor: Visitor
+) -> Packet | None:
+    """A repeat's first reply, or a refusal that is not recorded, so that a resend may still run."""
+    sequence, demand = command.sequence, context.demand
+    if sequence <= visitor.sequence:
+        used = FailedPreconditionError(f"sequence {sequence} is not above {visitor.sequence}")
+        return visitor.replies.get(sequence) or failure(sequence, context.span.fail(used))
+    try:
+        demand.check()
+        _let_go(command, visitor)
+        if demand.memory.is_overdrawn and action not in NEED_NO_VARIABLES:
+            demand.memory.check_overdraft("keeping the reply")
+    except Error as error:
+        return failure(sequence, context.span.fail(error))
+    return None
 
 
 def _let_go(command: pb.Command, visitor: Visitor) -> None:
