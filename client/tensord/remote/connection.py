@@ -54,6 +54,7 @@ _RETRYABLE = (
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 )
+_UNAVAILABLE = grpc.StatusCode.UNAVAILABLE.value[0]
 _PUMP = object()
 
 
@@ -80,6 +81,8 @@ class Connection:
         self.has_shortcut = False
         # The named sessions that are open. A server that has restarted must be told of them.
         self.attended: collections.Counter[str] = collections.Counter()
+        # When the server could not be told of one, as while its database is down. Oldest first.
+        self._untold: collections.deque[tuple[float, str]] = collections.deque()
         self._channel, self._tries_shortcut = channel, shortcut
         self._metadata = [("tensord-client", secrets.token_hex(16))]
         if token:
@@ -353,6 +356,9 @@ class Connection:
         """Enforces deadlines, and keeps a stream open. Call it every `tick_seconds`."""
         if self._pending:
             self._fail_overdue()
+        while self._untold and time.monotonic() > self._untold[0][0] + ping_seconds:
+            if self.attended[session := self._untold.popleft()[1]]:
+                self.defer(functools.partial(self._ping, session))
         sequence, since = self._active
         if self._pending or self._sequence != sequence:
             self._active = self._sequence, time.monotonic()
@@ -362,8 +368,13 @@ class Connection:
 
     def _ping(self, session: str = "") -> None:
         """A stream's end shows only to a reader, and without a stream our sessions would expire."""
-        ignored = Request(Traffic(), on_done=lambda _: None)
-        self.send(ignored, pb.ExecuteRequest(commands=[pb.Command(session=session)]))
+
+        def on_done(ping: Request) -> None:
+            if session and ping.reply and ping.reply.error.code == _UNAVAILABLE:
+                self._untold.append((time.monotonic(), session))
+
+        message = pb.ExecuteRequest(commands=[pb.Command(session=session)])
+        self.send(Request(Traffic(), on_done=on_done), message)
 
     def _fail_overdue(self) -> None:
         now, outage, pending = time.monotonic(), self._outage, self._all_pending()
