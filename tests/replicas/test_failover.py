@@ -227,11 +227,37 @@ def test_without_the_database_only_named_sessions_fail(postgres, cluster, client
     assert int(count(named)) == before + 1
 
 
+def test_an_idle_client_that_moved_during_an_outage_still_keeps_its_session_alive(
+    postgres, cluster, client
+):
+    s = client.session("idle", ttl=600)
+    home = cluster.home_of(s)
+    others = [replica for replica in cluster.replicas if replica is not home]
+    logged = [len(replica.log) for replica in others]
+
+    def is_refused():
+        return any("action=none" in r.log[n:] for r, n in zip(others, logged, strict=True))
+
+    def is_known():
+        with contextlib.suppress(td.UnavailableError):
+            return any(s.id in held for held in cluster.holdings())
+
+    postgres.stop()
+    try:
+        home.kill()
+        wait_until(is_refused)
+    finally:
+        postgres.start()
+        home.start()
+    wait_until(is_known)
+
+
 def test_commands_that_wait_for_a_lookup_keep_their_order_and_let_scratch_ones_by(
     postgres, cluster, a, b
 ):
-    (named,), (scratch,) = counters(a, ["counter"]), counters(b, [None])
-    targets = ["counter", named.id, "counter", scratch.id]
+    # No other test uses the name, so the second replica cannot know an earlier session by it.
+    (named,), (scratch,) = counters(a, ["unheard of"]), counters(b, [None])
+    targets = [named.name, named.id, named.name, scratch.id]
     commands = [
         pb.Command(sequence=sequence, session=target, run_op=adding_one(""))
         for sequence, target in enumerate(targets, 1)
