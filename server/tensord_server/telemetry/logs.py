@@ -36,8 +36,14 @@ def start(format_: str, level: str) -> None:
     # The level is for our own lines. At `debug`, JAX and SQLAlchemy would print tensors.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
     for name in ("tensord", "tensord_server"):
         logging.getLogger(name).setLevel(level.upper())
+
+
+def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs it as an error when a caller goes away just as its answer is sent."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def announce(message: str, **fields: object) -> None:
