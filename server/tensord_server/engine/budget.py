@@ -17,14 +17,14 @@ _OVERDRAFT_BYTES = 64 << 20
 class Budget:
     def __init__(self, limit: int, tenant_limit: int | None = None) -> None:
         self.limit, self.ceiling, self.used = limit, _ceiling(limit), 0
-        self._tenant_limit = min(tenant_limit or limit, limit)
+        self.tenant_limit = min(tenant_limit or limit, limit)
         self.tenants: dict[str, Memory] = {}
         # Asked to free this many bytes, of one tenant or of any, before anything is refused.
         self.on_shortage: Callable[[int, str | None], None] = lambda size, tenant: None
 
     def of(self, tenant: str) -> "Memory":
         if (memory := self.tenants.get(tenant)) is None:
-            memory = self.tenants.setdefault(tenant, Memory(self, tenant, self._tenant_limit))
+            memory = self.tenants.setdefault(tenant, Memory(self, tenant, self.tenant_limit))
         return memory
 
 

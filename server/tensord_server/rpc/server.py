@@ -63,7 +63,7 @@ async def serving(settings: Settings, listener: Listener) -> AsyncIterator[None]
             memory=budget.used,
             max_memory=budget.limit,
             tenant_memory={name: memory.used for name, memory in budget.tenants.copy().items()},
-            max_tenant_memory=min(settings.max_tenant_memory or budget.limit, budget.limit),
+            max_tenant_memory=budget.tenant_limit,
         )
         return exposition(levels, names_tenants=gate.is_admin(authorization))
 
